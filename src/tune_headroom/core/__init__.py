@@ -1,0 +1,1 @@
+"""Decisions with reasons. Nothing here imports Ray, psutil or NVML, or reads a clock."""

@@ -1,0 +1,12 @@
+"""Someone other than a running trial who holds memory."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Holder:
+    name: str
+    pid: int | None
+    used: int
+    recent_peak: int
+    """The most that it has held lately, and so may want again."""

@@ -1,0 +1,24 @@
+"""Byte and time figures as people read them."""
+
+KiB = 2**10
+MiB = 2**20
+GiB = 2**30
+TiB = 2**40
+
+
+def format_bytes(count: float) -> str:
+    for name, unit in (("TiB", TiB), ("GiB", GiB)):
+        if abs(count) >= unit:
+            return f"{count / unit:.2f} {name}"
+    for name, unit in (("MiB", MiB), ("KiB", KiB)):
+        if abs(count) >= unit:
+            return f"{count / unit:.0f} {name}"
+    return f"{count:.0f} B"
+
+
+def format_seconds(seconds: float) -> str:
+    if seconds >= 5400:
+        return f"{seconds / 3600:.1f} h"
+    if seconds >= 120:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds:.0f} s"
