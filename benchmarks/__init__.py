@@ -1,0 +1,1 @@
+"""Benchmarks. `python -m benchmarks` races the plugin against its rivals on real Ray."""
