@@ -123,7 +123,7 @@ class HeadroomConfig(_Section):
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str]) -> "HeadroomConfig":
         """Read a YAML file. A ConfigError gives the file, line, value and remedy."""
-        location = Path(values.locate(os.fspath(path), Path()))
+        location = Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser can raise)
         file = YamlFile(location)
         settings = {} if file.content is None else file.content
         if not isinstance(settings, dict):

@@ -1,4 +1,4 @@
-"""Sizes as people write them, and what a pool's limit and reserve come to. Standard library only."""
+"""Sizes as people write them, and what a pool's limit and reserve come to. Needs no pydantic."""
 
 import re
 from dataclasses import dataclass
@@ -14,7 +14,8 @@ _SPELLINGS = {
     **{name.lower(): unit for name, unit in _DECIMAL.items()},
     **{name.lower()[:end]: unit for name, unit in _BINARY.items() for end in (1, 2, 3)},
 }
-_SIZE = re.compile(r"([+-]?(?:[0-9][0-9_]*\.?[0-9]*|\.[0-9]+)(?:e[+-]?[0-9]{1,3})?)\s*(%|[a-z]*)")
+_NUMBER = r"[+-]?(?:[0-9][0-9_]{0,30}(?:\.[0-9]{0,30})?|\.[0-9]{1,30})(?:e[+-]?[0-9]{1,3})?"
+_SIZE = re.compile(rf"({_NUMBER})\s*(%|[a-z]*)")
 _EXAMPLES = "write it like 2GiB, 512MiB, 2GB or 10%"
 
 # Any smaller number without a unit is more likely to mean gigabytes or megabytes.

@@ -78,7 +78,7 @@ def locate(location: str, base: Path) -> str:
     if "://" in location or not location.strip():
         return location
     # Unlike Path.expanduser, this leaves a folder such as "~old" alone and does not raise.
-    return os.path.normpath(base.absolute() / os.path.expanduser(location))  # noqa: PTH111
+    return os.path.realpath(base / os.path.expanduser(location))  # noqa: PTH111
 
 
 def _read_location(value: object) -> str:

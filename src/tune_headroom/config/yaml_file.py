@@ -32,6 +32,11 @@ class YamlFile:
             raise self._syntax_error(error) from None
         except ReaderError as error:
             raise self._error(f"is not text ({error.reason}); save it as UTF-8") from None
+        except ConfigError:
+            raise
+        except (AssertionError, OverflowError, ValueError) as error:
+            # ruamel's answer to an unknown %YAML version, or an escape such as "C:\\U12345678".
+            raise self._error(f"is not valid YAML ({error}); check directives and quotes") from None
         self.content = None if root is None else self._convert(root, ())
 
     def place(self, problem: Problem) -> Problem:
