@@ -1,0 +1,64 @@
+"""Decide which runs a cell of the matrix needs, and make those that the file lacks."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from benchmarks.cap_search import find_best_cap
+from benchmarks.runs import CAP_SEARCH, Result, ResultsFile, Run
+from benchmarks.workloads import START_SECONDS, WORKLOADS
+
+
+class Matrix:
+    def __init__(self, file: ResultsFile, measure: Callable[[Run, float], Result]) -> None:
+        self._file = file
+        self._measure = measure
+
+    def fill(self, run: Run) -> None:
+        """`run` comes without a cap, since a policy's cap is worked out here."""
+        if run.policy == "safe-cap":
+            run = replace(run, cap=WORKLOADS[run.workload].safe_cap)
+        elif run.policy == "best-cap":
+            run = replace(run, cap=self._known_best_cap(run) or self._search_best_cap(run))
+        self._result(run)
+
+    def _result(self, run: Run, give_up_after: float = math.inf) -> Result:
+        if run not in self._file.results:
+            twin = self._completed_twin(run)
+            limit = min(give_up_after, _time_limit(run))
+            self._file.add(replace(twin, run=run) if twin else self._measure(run, limit))
+        return self._file.results[run]
+
+    def _completed_twin(self, run: Run) -> Result | None:
+        """The same cap on the same configs is the same run, whichever policy asked for it."""
+        for other, result in self._file.results.items():
+            same = run.cap is not None and replace(other, policy=run.policy) == run
+            if same and result.ending == "completed":
+                return result
+        return None
+
+    def _known_best_cap(self, run: Run) -> int | None:
+        for other in self._file.results:
+            if replace(other, seed=run.seed, cap=None) == run:
+                return other.cap
+        return None
+
+    def _search_best_cap(self, run: Run) -> int:
+        def seconds_at(cap: int, give_up_after: float) -> float:
+            result = self._result(replace(run, policy=CAP_SEARCH, cap=cap), give_up_after)
+            return result.seconds if result.ending == "completed" and not result.lost else math.inf
+
+        workload = WORKLOADS[run.workload]
+        return find_best_cap(
+            seconds_at, start=workload.mean_cap, lowest=workload.safe_cap, highest=workload.cpus
+        )
+
+
+def _time_limit(run: Run) -> float:
+    """Well over what the safe cap needs: a policy that is slower still has lost already."""
+    workload = WORKLOADS[run.workload]
+    serial = sum(
+        2 * START_SECONDS + sum(step.seconds for step in workload.steps(config))
+        for config in workload.configs(run.seed, run.trials)
+    )
+    return 30 + 1.25 * serial / min(workload.safe_cap, 4)

@@ -1,0 +1,58 @@
+"""Sum up each policy's runs on each workload."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from statistics import median
+
+from benchmarks.runs import POLICIES, Result
+from benchmarks.workloads import WORKLOADS
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One policy on one workload, over its seeds."""
+
+    results: list[Result]
+
+    def median(self, figure: str) -> float:
+        return float(median(getattr(result, figure) for result in self.results))
+
+    def worst(self, figure: str) -> float:
+        return float(max(getattr(result, figure) for result in self.results))
+
+    def count(self, ending: str) -> int:
+        return sum(result.ending == ending for result in self.results)
+
+    @property
+    def label(self) -> str:
+        run = self.results[0].run
+        return run.policy if run.cap is None else f"{run.policy} ({run.cap})"
+
+
+Summary = dict[str, dict[str, Cell]]
+
+
+def summarise(results: Iterable[Result]) -> Summary:
+    grouped: dict[tuple[str, str], list[Result]] = {}
+    for result in results:
+        grouped.setdefault((result.run.workload, result.run.policy), []).append(result)
+    rows = {
+        name: {each: Cell(grouped[name, each]) for each in POLICIES if (name, each) in grouped}
+        for name in WORKLOADS
+    }
+    return {name: cells for name, cells in rows.items() if cells}
+
+
+def speedup(cells: dict[str, Cell], rival: str) -> float | None:
+    """The rival's median time over ours, on the seeds that both ran.
+
+    None where the times do not compare: a sweep that aborts or loses trials ends early.
+    """
+    if rival not in cells or "headroom" not in cells:
+        return None
+    pair = cells[rival], cells["headroom"]
+    seeds = set.intersection(*({result.run.seed for result in cell.results} for cell in pair))
+    theirs, ours = (Cell([r for r in cell.results if r.run.seed in seeds]) for cell in pair)
+    if not seeds or theirs.count("aborted") or ours.worst("lost"):
+        return None
+    return theirs.median("seconds") / ours.median("seconds")

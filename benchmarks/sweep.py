@@ -1,0 +1,54 @@
+"""The process of one run: `python -m benchmarks.sweep FOLDER`. `launch` starts and ends it."""
+
+import json
+import sys
+import time
+import traceback
+from pathlib import Path
+
+from ray import tune
+
+from benchmarks.policies import prepare_tuner
+from benchmarks.run_folder import RunFolder, publish
+from benchmarks.runs import Run
+from benchmarks.scarce_ray import start_ray, start_scarce_ray
+from benchmarks.workloads import WORKLOADS
+from tune_headroom.units import MiB
+
+
+def sweep(folder: RunFolder) -> None:
+    order = json.loads(folder.order.read_text())
+    run = Run(**order["run"])
+    workload = WORKLOADS[run.workload]
+    arguments = prepare_tuner(run, storage=folder.path, log=folder.trial_log)
+
+    room = workload.room_mib * MiB
+    if workload.pool == "gpu":
+        start_ray(num_cpus=workload.cpus)
+    else:
+        room = start_scarce_ray(
+            room=room,
+            ray_footprint=order["ray_footprint"],
+            num_cpus=workload.cpus,
+            _memory=room if run.policy == "oracle" else None,
+        )
+    tuner = tune.Tuner(**arguments)
+
+    publish(folder.started, {"room_mib": room / MiB})
+    start = time.monotonic()
+    try:
+        results = tuner.fit()
+    except Exception as error:
+        seconds = time.monotonic() - start
+        traceback.print_exc()
+        outcome = {"ending": "aborted", "error": repr(error)[:300]}
+    else:
+        seconds = time.monotonic() - start
+        errors = [repr(error)[:300] for error in results.errors]
+        outcome = {"ending": "completed", "error": errors[0] if errors else None}
+    publish(folder.outcome, {**outcome, "seconds": seconds})
+
+
+if __name__ == "__main__":
+    sweep(RunFolder(Path(sys.argv[1])))
+    sys.stdin.read()  # Stay, so that the launcher can find Ray's processes and end them at once.

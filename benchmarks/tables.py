@@ -1,0 +1,100 @@
+"""The results, and the targets that they meet or miss, as Markdown."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from benchmarks.summary import Cell, Summary, speedup
+from benchmarks.workloads import WORKLOADS, Workload
+
+_MOST_REPEATED = 0.03
+
+
+class SpeedTarget(NamedTuple):
+    rival: str
+    must: float
+    aim: float | None = None
+
+
+def speed_targets(workload: Workload) -> list[SpeedTarget]:
+    if not workload.scarce:
+        return [SpeedTarget("stock", 1 / 1.07, aim=1 / 1.02)]
+    if workload.pool == "gpu":
+        return [SpeedTarget("safe-cap", 2.5), SpeedTarget("best-cap", 1)]
+    if workload.name == "mixed":
+        return [
+            SpeedTarget("safe-cap", 3),
+            SpeedTarget("best-cap", 1.3, aim=2),
+            SpeedTarget("oracle", 1),
+        ]
+    oracle = [SpeedTarget("oracle", 1 / 1.05)] if workload.config_explains_size else []
+    return [SpeedTarget("best-cap", 1, aim=1.5), *oracle]
+
+
+def results_table(summary: Summary) -> str:
+    header = ("Workload", "Policy", "Seeds", "Seconds", "Range", "Headroom's speed-up")
+    header += ("Finished", "Kills", "Restarts", "Repeated", "Bound")
+    rows = [
+        (
+            name,
+            cell.label,
+            str(len(cell.results)),
+            _seconds(cell),
+            f"{min(result.seconds for result in cell.results):.0f} to {cell.worst('seconds'):.0f}",
+            "" if policy == "headroom" else _ratio(speedup(cells, policy)),
+            f"{cell.median('finished'):g} of {cell.results[0].run.trials}",
+            f"{cell.median('kills'):g}",
+            f"{cell.median('restarts'):g}",
+            f"{cell.median('repeated'):.1%}",
+            "" if cell.worst("lost") else f"{cell.median('bound_seconds'):.0f}",
+        )
+        for name, cells in summary.items()
+        for policy, cell in cells.items()
+    ]
+    return _markdown(header, rows)
+
+
+def targets_table(summary: Summary) -> str:
+    rows = [
+        (name, *row)
+        for name, cells in summary.items()
+        if "headroom" in cells
+        for row in _target_rows(WORKLOADS[name], cells)
+    ]
+    return _markdown(("Workload", "Target", "Measured", "Must reach", "Aim"), rows) if rows else ""
+
+
+def _target_rows(workload: Workload, cells: dict[str, Cell]) -> Iterator[tuple[str, ...]]:
+    for rival, must, aim in speed_targets(workload):
+        if rival in cells:
+            ratio = speedup(cells, rival)
+            verdicts = [
+                _verdict(_ratio(goal), ratio is not None and ratio >= goal) if goal else ""
+                for goal in (must, aim)
+            ]
+            yield (f"speed-up over {rival}", _ratio(ratio) or "no comparison", *verdicts)
+    lost, repeated, kills = map(cells["headroom"].worst, ("lost", "repeated", "kills"))
+    yield "trials lost, worst seed", f"{lost:g}", _verdict("0", not lost), ""
+    yield (
+        "work repeated, worst seed",
+        f"{repeated:.1%}",
+        _verdict(f"under {_MOST_REPEATED:.0%}", repeated < _MOST_REPEATED),
+        "",
+    )
+    yield "kills, worst seed", f"{kills:g}", "", _verdict("0", not kills)
+
+
+def _seconds(cell: Cell) -> str:
+    endings = [f"{cell.count(end)} {end}" for end in ("aborted", "timed out") if cell.count(end)]
+    return f"{cell.median('seconds'):.1f}" + (f" ({', '.join(endings)})" if endings else "")
+
+
+def _ratio(ratio: float | None) -> str:
+    return "" if ratio is None else f"{ratio:.2f}x"
+
+
+def _verdict(goal: str, met: bool) -> str:
+    return f"{goal}: {'met' if met else '**missed**'}"
+
+
+def _markdown(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))

@@ -1,0 +1,45 @@
+"""Count what happened in a run from the logs of the trials and of the raylet."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from benchmarks.workloads import Step, Workload
+
+_RAY_KILL = re.compile(r"^\[.*?\] \(raylet\) \S+ Killing (\d+) worker\(s\)", re.MULTILINE)
+
+
+def tally(
+    workload: Workload, trial_log: Iterable[str], raylet_log: str, *, clean_end: bool
+) -> dict[str, Any]:
+    """A trial that ends at a rung was pruned if the sweep ended cleanly, and is lost if not."""
+    plans: dict[str, list[Step]] = {}
+    progress: dict[str, int] = {}
+    times_done: Counter[tuple[str, int]] = Counter()
+    starts = card_overflows = 0
+    for entry in map(json.loads, trial_log):
+        trial = entry["trial"]
+        if entry["event"] == "start":
+            starts += 1
+            plans[trial] = workload.steps(entry["config"])
+            progress[trial] = 0
+        elif entry["event"] == "step":
+            progress[trial] = entry["step"] + 1
+            times_done[trial, entry["step"]] += 1
+        else:
+            card_overflows += "out of memory" in entry["message"]
+
+    done = [(plans[trial][index], times) for (trial, index), times in times_done.items()]
+    useful = sum(step.seconds for step, _ in done)
+    repeated = sum(step.seconds * (times - 1) for step, times in done)
+    mib_seconds = sum(step.seconds * (workload.process_mib + step.mib) for step, _ in done)
+    rungs = workload.rungs if clean_end else ()
+    return {
+        "finished": sum(steps in (*rungs, len(plans[trial])) for trial, steps in progress.items()),
+        "kills": card_overflows + sum(map(int, _RAY_KILL.findall(raylet_log))),
+        "restarts": starts - len(plans),
+        "repeated": repeated / useful if useful else 0.0,
+        "bound_seconds": mib_seconds / workload.room_mib,
+    }
