@@ -59,6 +59,7 @@ def test_warm_start_is_relative_to_the_file(load, tmp_path):
         ("mode: !!python/name:os.getcwd", ", line 1: mode: the tag"),
         ("%YAML 1.9\n---\n", ": is not valid YAML"),
         ('warm_start: "\\U99999999"', ": is not valid YAML"),
+        ('warm_start: "a\\0b"', ", line 1: warm_start: "),
         ("\0", ": is not text"),
         ("host: &loop {limit: *loop}", ", line 1: holds over 200"),
         pytest.param(ALIAS_BOMB, ", line 3: holds over 200", id="alias bomb"),

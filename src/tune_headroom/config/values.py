@@ -74,18 +74,19 @@ def _read_hint(value: object) -> object:
 
 
 def locate(location: str, base: Path) -> str:
-    """A URI as it is, or a path made absolute, so that it holds wherever the config travels."""
+    """A URI as it is, or a path taken from `base`."""
     if "://" in location or not location.strip():
         return location
     # Unlike Path.expanduser, this leaves a folder such as "~old" alone and does not raise.
-    return os.path.realpath(base / os.path.expanduser(location))  # noqa: PTH111
+    return str(base / os.path.expanduser(location))  # noqa: PTH111
 
 
 def _read_location(value: object) -> str:
     location = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(location, str) or not location.strip() or "\0" in location:
         raise ValueError("is not a path or URI; name an earlier experiment's folder or journal")
-    return locate(location, Path())
+    # Absolute, so that it still holds when the config is restored from another directory.
+    return location if "://" in location else os.path.realpath(locate(location, Path()))
 
 
 def _read_duration(value: object) -> float:

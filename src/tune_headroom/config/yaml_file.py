@@ -52,7 +52,8 @@ class YamlFile:
         if error.context and error.context_mark:
             cause = f"{error.context} from line {error.context_mark.line + 1}, {cause}"
         return self._error(
-            f"is not valid YAML ({cause}); write `key: value` lines, indented with spaces",
+            f"is not valid YAML ({cause}); write `key: value` lines, with plain spaces "
+            "(no tabs or no-break spaces) and with Windows paths in single quotes",
             mark.line + 1,
         )
 
