@@ -123,9 +123,10 @@ class Gauge:
         self.anonymous = 0
         """Resident or swapped, including what it shares with its forks."""
         self.shmem = 0
-        """Including the object store."""
+        """Resident, less what is known to be the object store."""
         self.segments: dict[bytes, int] = {}
         """The mapped size of each shared-memory segment outside the object store."""
+        self.exiting = False
         self.gone = False
 
     def update(self) -> bool:
@@ -158,6 +159,7 @@ class ProcfsGauge(Gauge):
         weakref.finalize(self, os.close, self._statm)
         self._text = b""
         self._mapped = self._resident = self._backed = self._swap = 0
+        self._all_shmem = self._store = 0
         self._mapped_when_listed = self._shmem_when_listed = 0
 
     def update(self) -> bool:
@@ -168,6 +170,7 @@ class ProcfsGauge(Gauge):
             mapped, resident, backed = (int(pages) * mmap.PAGESIZE for pages in text.split()[:3])
             if mapped == 0:
                 # An exiting process reads as empty well before its pages are back.
+                self.exiting = True
                 self.gone = read_stat(self.pid).reapable
                 return self.gone
             self._absorb(mapped, resident - backed, backed)
@@ -187,30 +190,38 @@ class ProcfsGauge(Gauge):
             if b"VmRSS" not in status:  # It began to exit just now.
                 return
             resident = status.get(b"RssAnon", resident)
-            self.shmem, self._swap = status.get(b"RssShmem", 0), status.get(b"VmSwap", 0)
+            self._all_shmem, self._swap = status.get(b"RssShmem", 0), status.get(b"VmSwap", 0)
         self._mapped, self._resident, self._backed = mapped, resident, backed
         self.anonymous = resident + self._swap
-        if self.shmem > self._shmem_when_listed + _NOISE and mapped != self._mapped_when_listed:
+        grew = self._all_shmem > self._shmem_when_listed + _NOISE
+        if grew and mapped != self._mapped_when_listed:
             self._list_segments()
+        self._set_store(self._store if self.segments else self._all_shmem)
+
+    def _set_store(self, store: int) -> None:
+        self._store = max(0, min(store, self._all_shmem))
+        self.shmem = self._all_shmem - self._store
 
     def _list_segments(self) -> None:
-        self._mapped_when_listed, self._shmem_when_listed = self._mapped, self.shmem
+        self._mapped_when_listed, self._shmem_when_listed = self._mapped, self._all_shmem
         self.segments = {}
         with suppress(PermissionError):
             for mapping in _shmem_mappings(self._read_whole("maps")):
                 segment = b":".join(mapping.group(3, 4, 5))
                 size = int(mapping[2], 16) - int(mapping[1], 16)
                 self.segments[segment] = self.segments.get(segment, 0) + size
+        if sum(self.segments.values()) <= _NOISE:  # Locks and markers are not worth a survey.
+            self.segments = {}
 
     def exact(self) -> Exact | None:
-        self.stat = read_stat(self.pid)
-        if self.stat.forked and self.stat.faults < self._VFORK_FAULTS:
+        stat = read_stat(self.pid)
+        if stat.forked and stat.faults < self._VFORK_FAULTS:
             # A vfork borrows its parent's address space, and would report all of it as its own.
             return None
-        if self.shmem > _NOISE:
+        if self._all_shmem > _NOISE or self.segments:
             self._list_segments()
-        has_shmem = self.shmem > _NOISE and sum(self.segments.values()) > _NOISE
-        if not has_shmem:
+        if not self.segments:
+            self._set_store(self._all_shmem)
             with suppress(FileNotFoundError):
                 sizes = _sizes(read_proc(self.pid, "smaps_rollup"))
                 if b"Pss_Anon" in sizes:  # Since Linux 5.3.
@@ -220,15 +231,17 @@ class ProcfsGauge(Gauge):
 
     def _exact_by_mapping(self) -> Exact | None:
         anonymous = []
-        shmem_share = 0
+        shmem = []
         for block in re.split(rb"\n(?=[0-9a-f]+-)", self._read_whole("smaps")):
             if not re.search(rb"\nAnonymous: +0 kB", block):
                 anonymous.append(block)
             elif any(_shmem_mappings(block)):
-                shmem_share += _sizes(block)[b"Pss"]
+                shmem.append(_sizes(block))
         sizes = _sizes(b"\n".join(anonymous))
         if not sizes:
             return None
+        self._set_store(self._all_shmem - sum(segment[b"Rss"] for segment in shmem))
+        shmem_share = sum(segment[b"Pss"] for segment in shmem)
         backed = sizes[b"Rss"] - sizes[b"Anonymous"]
         return self._split(sizes, max(0, sizes[b"Pss"] - backed), backed, shmem_share)
 
@@ -262,6 +275,15 @@ class _Account:
         self.own = gauge.anonymous
         self.inherited = 0
         self.shmem_when_surveyed = 0
+
+    def update(self) -> bool:
+        was_forked = self.gauge.stat.forked
+        if not self.gauge.update():
+            return False
+        if was_forked and not self.gauge.stat.forked:
+            self.inherited = 0
+        self.follow()
+        return True
 
     def follow(self) -> None:
         """Growth is its own, and so is the first of what it frees."""
@@ -310,14 +332,9 @@ class Footprint:
         changed = False
         gone = []
         for pid, account in self._accounts.items():
-            gauge = account.gauge
-            was_forked = gauge.stat.forked
-            if gauge.update():
+            if account.update():
                 changed = True
-                if was_forked and not gauge.stat.forked:
-                    account.inherited = 0
-                account.follow()
-                if gauge.gone:
+                if account.gauge.gone:
                     gone.append(pid)
         for pid in gone:
             del self._accounts[pid]
@@ -333,18 +350,22 @@ class Footprint:
                 if not account.gauge.gone and (reading := account.gauge.exact()):
                     readings[account] = reading
             yield
-        # One that left or shrank meanwhile has passed its share on to those read after it.
-        readings = {
-            account: readings[account] for account in self._accounts.values() if account in readings
-        }
-        if not readings:
-            return
+        if readings:
+            self._apply(readings)
+
+    def _apply(self, readings: dict[_Account, Exact]) -> None:
         self._shared = self._surveyed_shmem = 0
-        for account, reading in readings.items():
+        for account in self._accounts.values():
+            account.update()
+            gauge, reading = account.gauge, readings.get(account)
+            # One that left or shrank meanwhile has passed its share on to those read after it.
+            if reading is None or gauge.exiting or gauge.gone:
+                continue
+            freed = max(0, reading.anonymous - gauge.anonymous)
             account.inherited = reading.anonymous - reading.private
             account.follow()
             account.shmem_when_surveyed = reading.shmem
-            self._shared += min(reading.share, account.inherited)
+            self._shared += max(0, reading.share - max(0, freed - reading.private))
             self._surveyed_shmem += reading.shmem_share
         self._add_up()
 
@@ -373,17 +394,19 @@ class Footprint:
     def _shmem(self) -> int:
         segments: dict[bytes, int] = {}
         # Processes that map the same segments are probably touching the same pages.
-        growth: dict[frozenset[bytes], int] = {}
+        groups: dict[frozenset[bytes], list[_Account]] = {}
         resident = 0
         for account in self._accounts.values():
             gauge = account.gauge
             if gauge.segments:
                 segments |= gauge.segments
                 resident += min(gauge.shmem, sum(gauge.segments.values()))
-                group = frozenset(gauge.segments)
-                grown = gauge.shmem - account.shmem_when_surveyed
-                growth[group] = max(growth.get(group, 0), grown)
-        return min(self._surveyed_shmem + sum(growth.values()), resident, sum(segments.values()))
+                groups.setdefault(frozenset(gauge.segments), []).append(account)
+        estimate = self._surveyed_shmem
+        for group in groups.values():
+            most = max(account.gauge.shmem for account in group)
+            estimate += max(0, most - max(account.shmem_when_surveyed for account in group))
+        return min(estimate, resident, sum(segments.values()))
 
 
 class CpuBudget:
@@ -415,7 +438,7 @@ class CpuBudget:
 
 
 class Surveyor:
-    """Corrects footprints in turn, a few milliseconds at a time so that no tick is late."""
+    """Corrects footprints in turn, stopping between processes so that ticks stay short."""
 
     _INTERVAL = 1.0
     _SLICE = 0.004

@@ -118,7 +118,7 @@ class ProcessTrees:
         self._trees[key] = tree
         self._take_family(root, _Claim(tree, pid))
         stats = self._census.stats
-        self._claim(other for other, stat in stats.items() if stat.started >= root.stat.started)
+        self._claim(other for other, stat in stats.items() if _is_younger(stat, root.stat))
         return True
 
     def attach(self, key: str, pid: int) -> bool:
@@ -129,6 +129,8 @@ class ProcessTrees:
         tree, claim = self._trees.get(key), self._claims.get(pid)
         if tree is None or (claim and claim.through == claim.tree.root.pid):
             return False
+        if claim and claim.tree is tree:
+            return True
         gauge = open_gauge(pid)
         if gauge is None:
             return False
@@ -227,18 +229,18 @@ class ProcessTrees:
 
     def _claim_of_orphan(self, pid: int) -> _Claim | None:
         with suppress(*UNREADABLE):
-            parent = read_stat(pid).parent
+            stat = read_stat(pid)
             # Windows gives an orphan no new parent. Of trees with one marker, the newest wins.
             trees = [
                 tree
                 for tree in reversed(self._trees.values())
-                if tree.marker and (parent in tree.reapers or parent not in self._census.stats)
+                if _is_younger(stat, tree.root.stat)
+                and (stat.parent in tree.reapers or stat.parent not in self._census.stats)
             ]
             if not trees:
                 return None
             named = psutil.Process(pid).environ().get(MARKER_VARIABLE)
-            forked = self._census.stats[pid].forked
-            maps = Path(f"/proc/{pid}/maps").read_bytes() if forked else b""
+            maps = Path(f"/proc/{pid}/maps").read_bytes() if stat.forked else b""
             for tree in trees:
                 if named == tree.marker or (maps and _lists_file(maps, tree.marker)):
                     return _Claim(tree, tree.root.pid)
@@ -254,7 +256,7 @@ class ProcessTrees:
 
 
 def _is_younger(child: Stat, parent: Stat) -> bool:
-    """False for the child of an earlier holder of the parent's pid, which Windows allows."""
+    """Age rules out descent even where a stale parent pid suggests it, as on Windows."""
     return child.started >= parent.started
 
 

@@ -1,0 +1,166 @@
+import mmap
+import os
+
+import psutil
+import pytest
+
+from tests.puppet import about, end, linux_only, spawn_fixture, wait_until  # noqa: F401
+from tune_headroom.probes import footprint
+from tune_headroom.probes.processes import MARKER_VARIABLE, ProcessTrees, ancestors
+
+pytestmark = linux_only
+
+EXEC_AND_ORPHAN = "int(os.popen('sleep 60 >/dev/null & echo $!').read())"
+
+
+@pytest.fixture(params=["procfs", "psutil"])
+def either_platform(request, monkeypatch):
+    monkeypatch.setattr(footprint, "HAS_PROCFS", request.param == "procfs")
+
+
+@pytest.fixture
+def marker(tmp_path):
+    return str(tmp_path / "slot")
+
+
+@pytest.fixture
+def worker(spawn, marker):
+    puppet = spawn()
+    puppet.run(f"slot = mapped({marker!r}, 1); os.environ[{MARKER_VARIABLE!r}] = {marker!r}")
+    return puppet
+
+
+@pytest.fixture
+def trees(worker, marker):
+    trees = ProcessTrees()
+    assert trees.adopt("trial", worker.pid, marker=marker)
+    trees.refresh(0)
+    return trees
+
+
+def test_a_tree_grows_and_outlives_its_root(either_platform, trees, worker):
+    idle = trees.footprint("trial")
+    worker.run("data = private(24)")
+    trees.refresh(0.1)
+    assert trees.footprint("trial") - idle == about(24)
+
+    loader = worker.start("fork()")
+    trees.refresh(0.2)
+    assert set(trees.members("trial")) == {worker.process, loader}
+    assert trees.root_alive("trial")
+
+    end(worker.process)
+    trees.refresh(0.3)
+    assert trees.pids("trial") == trees.all_pids() == {loader.pid}
+    assert not trees.root_alive("trial")
+    assert not trees.empty("trial")
+
+    end(loader)
+    trees.refresh(0.4)
+    assert trees.empty("trial")
+    assert trees.footprint("trial") == 0
+
+
+def test_forks_and_orphans_cause_no_spike(trees, worker):
+    idle = trees.footprint("trial")
+    worker.run("data = private(32)")
+    worker.start("fork()")
+    worker.start("fork(orphan=True)")
+    for now in (0.1, 0.2, 5):
+        trees.refresh(now)
+        assert len(trees.pids("trial")) == 3
+        assert trees.footprint("trial") - idle == about(32)
+
+
+def test_threads_are_not_members(trees, worker):
+    worker.run("import _thread; _thread.start_new_thread(time.sleep, (60,))")
+    trees.refresh(0.1)
+    assert trees.pids("trial") == {worker.pid}
+
+
+def test_an_orphan_that_ran_exec_is_known_by_its_environment(either_platform, trees, worker):
+    orphan = worker.start(EXEC_AND_ORPHAN)
+    wait_until(lambda: orphan.cmdline()[:1] == ["sleep"])
+    trees.refresh(0.1)
+    assert orphan.pid in trees.pids("trial")
+
+
+def test_adoption_finds_descendants_that_exist_already(worker, marker):
+    child, orphan = worker.start("fork()"), worker.start("fork(orphan=True)")
+    trees = ProcessTrees()
+    trees.adopt("trial", worker.pid, marker=marker)
+    assert trees.pids("trial") == {worker.pid, child.pid, orphan.pid}
+
+
+def test_strangers_and_their_orphans_are_never_claimed(trees, worker, spawn, marker):
+    stranger = spawn()
+    stranger.run(f"slot = mapped({marker + '-2'!r}, 1)")
+    stranger.start("fork(orphan=True)")
+    stranger.start(EXEC_AND_ORPHAN)
+    with open(marker, "r+b") as file, mmap.mmap(file.fileno(), 0):  # noqa: PTH123
+        trees.refresh(0.1)
+        trees.refresh(5)
+    assert trees.all_pids() == {worker.pid}
+
+
+def test_a_reused_worker_moves_to_its_new_trial(trees, worker, marker):
+    trees.adopt("next", worker.pid, marker=marker)
+    orphan = worker.start("fork(orphan=True)")
+    trees.refresh(0.1)
+    assert trees.empty("trial")
+    assert not trees.root_alive("trial")
+    trees.forget("trial")
+    assert trees.pids("next") == trees.all_pids() == {worker.pid, orphan.pid}
+
+
+def test_an_attached_process_brings_its_descendants_and_takes_them_away(trees, worker, spawn):
+    idle = trees.footprint("trial")
+    actor = spawn()
+    assert trees.attach("trial", actor.pid)
+    alone = trees.footprint("trial")
+    actor.run("data = private(24)")
+    helper = actor.start("fork()")
+    trees.refresh(0.1)
+    assert trees.pids("trial") == {worker.pid, actor.pid, helper.pid}
+    assert trees.footprint("trial") - alone == about(24)
+    trees.detach("trial", actor.pid)
+    trees.refresh(0.2)
+    assert trees.pids("trial") == {worker.pid}
+    assert trees.footprint("trial") - idle == about(0)
+
+
+def test_attach_takes_no_other_trials_worker(trees, worker, spawn, marker):
+    trees.adopt("other", spawn().pid, marker=marker + "-2")
+    assert not trees.attach("other", worker.pid)
+    assert not trees.attach("unknown", spawn().pid)
+    assert trees.root_alive("trial")
+
+
+def test_a_dead_process_cannot_be_adopted(either_platform, worker, marker):
+    end(worker.process)
+    trees = ProcessTrees()
+    assert not trees.adopt("trial", worker.pid, marker=marker)
+    assert trees.empty("trial")
+
+
+def test_forgetting_closes_every_file(worker, marker):
+    before = psutil.Process().num_fds()
+    trees = ProcessTrees()
+    trees.adopt("trial", worker.pid, marker=marker)
+    trees.forget("trial")
+    assert trees.all_pids() == set()
+    assert psutil.Process().num_fds() <= before
+
+
+def test_activity_changes_only_with_work(trees, worker):
+    wait_until(lambda: worker.process.status() == psutil.STATUS_SLEEPING)
+    before = trees.activity("trial")
+    assert trees.activity("trial") == before
+    worker.run("pass")
+    assert trees.activity("trial") != before
+
+
+def test_ancestors(worker):
+    assert ancestors(worker.pid) >= {os.getpid(), os.getppid()}
+    worker.close()
+    assert ancestors(worker.pid) == set()
