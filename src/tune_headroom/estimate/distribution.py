@@ -4,7 +4,7 @@ import functools
 import math
 from bisect import bisect
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import NormalDist
 from typing import TypeAlias
 
@@ -20,6 +20,7 @@ _SCORES: Shape = tuple(step / 4 for step in range(-14, 15))
 _LEVELS = np.array([_NORMAL.cdf(score) for score in _SCORES])
 _MAX_LOG_MARGIN = 30.0
 _RESIDUALS_FOR_HALF_TRUST = 24
+_WIDE_SPREAD = 0.3
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,12 +28,15 @@ class Estimate:
     """A distribution over a positive value, in any unit.
 
     `spread` is the standard deviation of the value's logarithm. No quantile is below `floor`.
+    Past `knee`, a margin that is large beside `give` (in logs) is compressed.
     """
 
     median: float
     spread: float
     floor: float = 0.0
     shape: Shape = field(default=_SCORES, repr=False)
+    knee: float = field(default=math.inf, repr=False)
+    give: float = field(default=1.0, repr=False)
 
     def upper(self, risk: float) -> float:
         """The value that is exceeded with probability `risk`."""
@@ -47,7 +51,7 @@ class Estimate:
         if bound <= 0:
             return self
         if self.median <= 0 or self.spread <= 0:
-            return Estimate(max(self.median, bound), self.spread, bound, self.shape)
+            return replace(self, median=max(self.median, bound), floor=bound)
         reached = math.log(bound / self.median) / self.spread
         # A bound far out in the tail refutes the estimate, so the tail is moved up to meet it.
         score = min(max(_interpolate(reached, self.shape, _SCORES), -8.0), 1.5)
@@ -55,22 +59,27 @@ class Estimate:
         tail = _cut_scores(round(score, 1))
         shape = np.interp(tail, _SCORES, self.shape) + shift
         middle = float(shape[len(shape) // 2])
-        median = self.median * math.exp(self.spread * middle)
-        return Estimate(max(median, bound), self.spread, bound, tuple((shape - middle).tolist()))
+        median = max(self.median * math.exp(self.spread * middle), bound)
+        return replace(self, median=median, floor=bound, shape=tuple((shape - middle).tolist()))
 
     def _at(self, score: float) -> float:
         margin = self.spread * _interpolate(score, _SCORES, self.shape)
-        return max(self.floor, self.median * math.exp(min(margin, _MAX_LOG_MARGIN)))
+        value = self.median * math.exp(min(margin, _MAX_LOG_MARGIN))
+        if value > (knee := max(self.knee, self.median)):
+            value = knee * (1 + math.log(value / knee) / self.give) ** self.give
+        return max(self.floor, value)
 
 
-def error_shape(residuals: Floats, freedom: float) -> tuple[float, Shape]:
+def error_shape(residuals: Floats, freedom: float, spread: float) -> tuple[float, Shape]:
     """The median of standardised errors, and their shape around it.
 
     It is Student's t while `residuals` are few, and comes to their own distribution.
     """
     from scipy.special import stdtrit
 
-    quantiles = stdtrit(freedom, _LEVELS)
+    # A spread that is wide already has little surprise left to allow for.
+    normal = np.array(_SCORES)
+    quantiles = normal + (stdtrit(freedom, _LEVELS) - normal) / (1 + spread / _WIDE_SPREAD)
     if (count := len(residuals)) >= 8:
         trust = count**2 / (count**2 + _RESIDUALS_FOR_HALF_TRUST**2)
         quantiles += trust * (_empirical_quantiles(residuals) - quantiles)
@@ -83,11 +92,14 @@ def _empirical_quantiles(sample: Floats) -> Floats:
     count = len(sample)
     ordered = np.sort(sample)
     inside = np.interp(_LEVELS, np.arange(1, count + 1) / (count + 1), ordered)
-    tail = max(3, math.isqrt(count) // 2)
-    rise = np.mean(ordered[-tail:]) - ordered[-tail - 1]
-    fall = ordered[tail] - np.mean(ordered[:tail])
     beyond = np.maximum(0, -np.log(_LEVELS * (count + 1)))
-    return np.asarray(inside + rise * beyond[::-1] - fall * beyond)
+    return np.asarray(inside + tail_width(sample) * beyond[::-1] - tail_width(-sample) * beyond)
+
+
+def tail_width(logs: Floats) -> float:
+    """How far the highest few values lie above the next, on average."""
+    top = np.sort(logs)[-max(3, math.isqrt(len(logs)) // 2) - 1 :]
+    return float(np.sum(top - top[0]) / max(len(top) - 1, 1))
 
 
 @functools.cache

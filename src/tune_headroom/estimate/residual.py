@@ -1,78 +1,95 @@
-"""A Gaussian process for what the best power law misses: interactions, steps and bends."""
+"""A Gaussian process for what the best law misses: interactions, steps and bends."""
 
 import numpy as np
 
 from tune_headroom.estimate.distribution import Floats
-from tune_headroom.estimate.power_law import Laws
+from tune_headroom.estimate.laws import Data, Fit
 
-_STRENGTHS = np.array([0.0, 1.0, 4.0, 16.0, 64.0, 256.0, 1024.0, 4096.0, 16384.0])
+_STEPS = 10
+_ROWS_FOR_TUNING = 96
 _LEAST_NOISE = 0.015**2
-_LOG_ODDS_AGAINST = 3.0
+_LOG_ODDS_AGAINST = 2.0
 
 
 class Residual:
     """Refits one law, linearised, together with a smooth departure from it.
 
-    Each of `metrics` weighs the columns for one candidate kernel. `trust` is the weight of each
-    row against an exact one, and `noise` the variance that the law alone leaves.
+    `metric` is a first guess at each column's weight in the distance between two configs.
     """
 
-    def __init__(
-        self, law: Laws, x: Floats, logs: Floats, trust: Floats, noise: float, metrics: list[Floats]
-    ) -> None:
-        self._law, self._x = law, x
-        self._root_trust = np.sqrt(trust)
-        fitted, gradient = (part[0] for part in law.evaluate(x))
-        design = gradient * self._root_trust[:, None]
-        residual = (logs - fitted) * self._root_trust
-        # Exponents that the law held at 1 or 2 may move a little here.
-        ridge = np.diag(noise / np.maximum(law.prior_variance[0], 0.1**2))
-        freedom = max(len(logs) - design.shape[1], 1)
+    def __init__(self, fit: Fit, data: Data, metric: Floats) -> None:
+        self._law = law = fit.laws.select(np.array([0]))
+        self._x = data.x
+        fitted, self._design = (part[0] for part in law.evaluate(data.x))
+        # Exponents that the law held at 0, 1 or 2 may move a little here.
+        self._prior = np.clip(law.prior_variance[0], 0.05**2, 4.0)
+        self._learned = np.where(self._prior < 4, law.parameters[0] - law.prior_mean[0], 0)
+        target = data.logs - fitted + self._design @ self._learned
+        base = (self._design * self._prior) @ self._design.T + np.diag(data.doubt)
 
-        options = []
-        for metric in metrics:
-            kernel = _kernel(x * metric, x * metric) * np.outer(self._root_trust, self._root_trust)
-            eigenvalues, basis = np.linalg.eigh(kernel)
-            damping = 1 / (1 + _STRENGTHS[:, None] * np.maximum(eigenvalues, 0))
-            rotated, target = basis.T @ design, basis.T @ residual
-            weighted = rotated.T * damping[:, None, :]
-            precision = weighted @ rotated + ridge
-            pull = weighted @ target
-            step = np.linalg.solve(precision, pull[:, :, None])[:, :, 0]
-            squares = damping @ target**2 - (step * pull).sum(axis=1) + 2 * _LEAST_NOISE
-            fit = np.log(damping).sum(axis=1) - np.linalg.slogdet(precision)[1]
-            evidence = (fit - (freedom + 2) * np.log(squares)) / 2
-            best = 1 + int(evidence[1:].argmax())
-            odds = evidence[best] - evidence[0] - _LOG_ODDS_AGAINST
-            options.append((odds, metric, best, basis, damping[best], squares[best]))
-        odds, self._metric, best, basis, damping, squares = max(options, key=lambda o: o[0])
+        few = slice(_ROWS_FOR_TUNING)
+        start = np.log([fit.noise[0] / 6, fit.noise[0] * 2, *np.maximum(metric, 1e-6)])
+        tuned = _tune(start, data.x[few], base[few, few], target[few])
+        self.noise, self._strength, self._metric = _unpack(tuned)
 
-        self.weight = float(1 / (1 + np.exp(-odds)))
-        """The probability that there is a departure."""
-        self.noise = float(squares / freedom)
-        self._strength = _STRENGTHS[best]
-        self._inverse = (basis * damping) @ basis.T
-        self._solved_design = self._inverse @ design
-        self._covariance = np.linalg.inv(design.T @ self._solved_design + ridge)
-        self._step = self._covariance @ self._solved_design.T @ residual
-        self._dual = self._inverse @ (residual - design @ self._step)
-        absorbed = ((self._solved_design @ self._covariance) * self._solved_design).sum(axis=1)
-        left = np.maximum(np.diag(self._inverse) - absorbed, 1e-12)
-        self.errors: Floats = self._dual / np.sqrt(self.noise * left)
+        identity = np.eye(len(target))
+        kernel = _matern(data.x * self._metric, data.x * self._metric)[0]
+        covariance = base + self._strength * kernel + self.noise * identity
+        self._inverse = np.linalg.inv(covariance)
+        self._dual = self._inverse @ target
+        plain = base + fit.noise[0] * identity
+        gain = target @ (np.linalg.solve(plain, target) - self._dual)
+        gain += np.linalg.slogdet(plain)[1] - np.linalg.slogdet(covariance)[1]
+        self.log_odds = float(gain - np.sum((tuned - start)[2:] ** 2)) / 2 - _LOG_ODDS_AGAINST
+        """That there is a departure."""
+        self.errors: Floats = self._dual / np.sqrt(np.abs(np.diag(self._inverse)))
         """Each row's standardised error when it is predicted from the others."""
+        self._optimism = 1 + 12 / len(target)
 
     def predict(self, x: Floats) -> tuple[Floats, Floats]:
         """The mean and variance of the log value at each row."""
         fitted, gradient = (part[0] for part in self._law.evaluate(x))
-        near = _kernel(x * self._metric, self._x * self._metric) * self._root_trust * self._strength
-        unexplained = gradient - near @ self._solved_design
-        variance = np.maximum(self._strength - ((near @ self._inverse) * near).sum(axis=1), 0)
-        variance += 1 + ((unexplained @ self._covariance) * unexplained).sum(axis=1)
-        return fitted + gradient @ self._step + near @ self._dual, self.noise * variance
+        scaled = gradient * self._prior
+        near = self._strength * _matern(x * self._metric, self._x * self._metric)[0]
+        near += scaled @ self._design.T
+        prior = self._strength + (scaled * gradient).sum(axis=1)
+        variance = np.maximum(prior - ((near @ self._inverse) * near).sum(axis=1), 0)
+        mean = fitted - gradient @ self._learned + near @ self._dual
+        return mean, (variance + self.noise) * self._optimism
 
 
-def _kernel(a: Floats, b: Floats) -> Floats:
-    """Matérn 3/2."""
+def _tune(start: Floats, x: Floats, base: Floats, target: Floats) -> Floats:
+    """Climbs the posterior of the log noise, strength and metric by resilient propagation."""
+    point, stride, heading = start.copy(), np.full_like(start, 0.4), np.zeros_like(start)
+    identity = np.eye(len(x))
+    for _ in range(_STEPS):
+        noise, strength, metric = _unpack(point)
+        scaled = x * metric
+        kernel, decay = _matern(scaled, scaled)
+        inverse = np.linalg.inv(base + strength * kernel + noise * identity)
+        dual = inverse @ target
+        excess = (np.outer(dual, dual) - inverse) / 2
+        pairs = excess * decay
+        slope = start - point
+        slope[:2] /= 4
+        slope[0] += (noise - _LEAST_NOISE) * excess.trace()
+        slope[1] += strength * np.vdot(excess, kernel)
+        slope[2:] += 6 * strength * ((pairs @ scaled) * scaled).sum(axis=0)
+        slope[2:] -= 6 * strength * pairs.sum(axis=0) @ scaled**2
+        stride *= np.where(slope * heading < 0, 0.5, 1.15)
+        heading = np.sign(slope)
+        point += heading * stride
+    return point
+
+
+def _unpack(point: Floats) -> tuple[float, float, Floats]:
+    values = np.exp(point)
+    return float(values[0]) + _LEAST_NOISE, float(values[1]), values[2:]
+
+
+def _matern(a: Floats, b: Floats) -> tuple[Floats, Floats]:
+    """The Matérn 3/2 kernel, and its exponential factor."""
     squares = (a**2).sum(axis=1)[:, None] + (b**2).sum(axis=1) - 2 * a @ b.T
     distance = np.sqrt(3 * np.maximum(squares, 0))
-    return np.asarray((1 + distance) * np.exp(-distance))
+    decay = np.exp(-distance)
+    return (1 + distance) * decay, decay

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tune_headroom.estimate.distribution import Floats
+from tune_headroom.estimate.laws import Data
 from tune_headroom.estimate.space import Column, Kind
 
 # A coefficient's prior, given that its column matters: (probability, mean, deviation) each.
@@ -20,6 +21,7 @@ _PRIORS: dict[Kind, list[tuple[float, float, float]]] = {
     "ratio": [(0.3, 1.0, 0.02), (0.7, 0.0, 0.5)],
     "linear": [(1.0, 0.2, 1.0)],
     "level": [(1.0, 0.0, 0.6)],
+    "word": [(1.0, 0.0, 0.6)],
     "present": [(1.0, 0.1, 0.6)],
 }
 _OFFSETS = np.array([0.0, 0.35, 0.6, 0.78, 0.9, 0.97])
@@ -60,21 +62,22 @@ class Candidate:
     """The log odds of adding each term."""
 
 
-def search(x: Floats, values: Floats, doubt: Floats, terms: Terms) -> list[Candidate]:
-    """Candidates, best first. The least of `values` is 1; `doubt` is extra variance in each."""
-    count, width = x.shape
+def search(data: Data, terms: Terms) -> list[Candidate]:
+    """Candidates, best first."""
+    count, width = data.x.shape
+    values = np.exp(data.logs)
     offset = np.repeat(_OFFSETS, len(_NOISES))
     noise = np.tile(_NOISES, len(_OFFSETS))
-    variance = noise[:, None] ** 2 + doubt
+    variance = noise[:, None] ** 2 + data.doubt
     excess = values - offset[:, None]
     weight = (excess / values) ** 2 / variance
     total = weight.sum(axis=1)
 
-    data = np.empty((len(offset), count, width + 1))
-    data[:, :, :width] = x
-    data[:, :, width] = np.log(excess)
-    data -= weight[:, None, :] @ data / total[:, None, None]
-    gram = (data * weight[:, :, None]).transpose(0, 2, 1) @ data
+    table = np.empty((len(offset), count, width + 1))
+    table[:, :, :width] = data.x
+    table[:, :, width] = np.log(excess)
+    table -= weight[:, None, :] @ table / total[:, None, None]
+    gram = (table * weight[:, :, None]).transpose(0, 2, 1) @ table
 
     # One row for each member of the beam, then one for each point of the grid.
     fit = gram[:, width, width] + np.log(variance).sum(axis=1) + np.log(total)

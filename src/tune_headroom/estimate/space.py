@@ -1,5 +1,6 @@
 """The search space as trials reveal it, and the regression columns that describe it."""
 
+import functools
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -21,6 +22,7 @@ Facts: TypeAlias = dict[Name, float | str]
 _MAX_NAMES = 1024
 _MAX_COLUMNS = 128
 _MAX_LEVELS = 24
+_MAX_WORDS = 8
 _LISTED_ITEMS = 4
 _LARGEST = 1e100
 _EXPECTED_DRIVERS = 4.0
@@ -62,7 +64,7 @@ def _summaries(values: list[Scalar]) -> Iterator[tuple[str, float | str]]:
         yield str(position), item
 
 
-Kind: TypeAlias = Literal["guess", "count", "ratio", "linear", "level", "present"]
+Kind: TypeAlias = Literal["guess", "count", "ratio", "linear", "level", "word", "present"]
 
 
 class Column(NamedTuple):
@@ -80,6 +82,8 @@ class Column(NamedTuple):
         fact = facts.get(self.name)
         if self.kind == "level":
             return float(fact == self.level)
+        if self.kind == "word":
+            return float(isinstance(fact, str) and self.level in _words(fact))
         if self.kind == "present":
             return float(isinstance(fact, float))
         if not isinstance(fact, float):
@@ -167,7 +171,26 @@ class Space:
         chance = (0.1 if name[1] else 0.3) * min(1.0, 3 / len(levels))
         if len(levels) == 2 and sum(counts.values()) == len(measured):
             levels = levels[:1]
-        return [Column(name, "level", chance, level=label) for label in levels[:_MAX_LEVELS]]
+        levels = levels[:_MAX_LEVELS]
+        return [
+            *(Column(name, "level", chance, level=label) for label in levels),
+            *(Column(name, "word", 0.25, level=word) for word in _shared_words(levels)),
+        ]
+
+
+@functools.lru_cache(maxsize=1024)
+def _words(label: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(re.findall(r"[a-z]+|\d+", label.lower())))
+
+
+def _shared_words(levels: list[str]) -> list[str]:
+    """One word for each way in which words group the levels, as "large" does model names."""
+    groups: dict[frozenset[str], str] = {}
+    for word in dict.fromkeys(word for label in levels for word in _words(label)):
+        group = frozenset(label for label in levels if word in _words(label))
+        if 1 < len(group) < len(levels) and frozenset(levels) - group not in groups:
+            groups.setdefault(group, word)
+    return list(groups.values())[:_MAX_WORDS]
 
 
 def _number_columns(name: Name, seen: _Range) -> list[Column]:
