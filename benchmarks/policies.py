@@ -83,9 +83,8 @@ def _search(run: Run, workload: Workload) -> dict[str, Any]:
 def _scheduler(run: Run, workload: Workload) -> Any:
     inner = None
     if workload.rungs:
-        inner = ASHAScheduler(
-            grace_period=workload.rungs[0], max_t=2 * workload.rungs[-1], reduction_factor=2
-        )
+        steps = len(workload.steps(workload.configs(run.seed)[0]))
+        inner = ASHAScheduler(grace_period=workload.rungs[0], max_t=steps, reduction_factor=2)
     if run.policy != "headroom":
         return inner
 

@@ -4,7 +4,6 @@ Run as a module, it writes the bytes that an idle Ray takes to the file named.
 """
 
 import os
-import statistics
 import sys
 import time
 from pathlib import Path
@@ -14,24 +13,17 @@ import psutil
 import ray
 
 from benchmarks.run_folder import publish
+from tune_headroom.probes.cgroup import Hierarchy
 from tune_headroom.units import MiB
-
-# Limit, usage and the prefix of memory.stat's keys, for cgroup v2 and v1.
-_CGROUP_ROOTS = (
-    (Path("/sys/fs/cgroup"), "memory.max", "memory.current", ""),
-    (Path("/sys/fs/cgroup/memory"), "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
-)
 
 
 def used_and_total() -> tuple[int, int]:
     """Memory as Ray's monitor counts it."""
     machine = psutil.virtual_memory()
-    for root, limit_file, usage_file, prefix in _CGROUP_ROOTS:
-        limit = (root / limit_file).read_text().strip() if (root / limit_file).exists() else "max"
-        if limit != "max" and int(limit) < machine.total:
-            stat = dict(line.split() for line in (root / "memory.stat").read_text().splitlines())
-            cache = int(stat[f"{prefix}active_file"]) + int(stat[f"{prefix}inactive_file"])
-            return int((root / usage_file).read_text()) - cache, int(limit)
+    container = Hierarchy(Path("/"), None).standard_top()
+    limit, used = container.hard_limit(), container.used()
+    if limit and limit < machine.total and used is not None:
+        return used, limit
     return machine.total - machine.available, machine.total
 
 
@@ -56,14 +48,17 @@ def start_scarce_ray(*, room: int, ray_footprint: int, **options: Any) -> int:
 
 
 def _measure_footprint() -> int:
-    before, _ = used_and_total()
+    """Summed over Ray's processes, since the machine's total moves with everything else on it."""
+    before = _private_bytes_of_tree()
     start_ray(num_cpus=1)
     time.sleep(2)  # Ray's agents are still importing when init returns.
-    readings = []
-    for _ in range(9):
-        time.sleep(0.1)
-        readings.append(used_and_total()[0])
-    return statistics.median_low(readings) - before
+    return _private_bytes_of_tree() - before
+
+
+def _private_bytes_of_tree() -> int:
+    root = psutil.Process()
+    readings = [process.memory_info() for process in (root, *root.children(recursive=True))]
+    return sum(reading.rss - reading.shared for reading in readings)
 
 
 if __name__ == "__main__":

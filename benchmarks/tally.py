@@ -19,10 +19,14 @@ def tally(
     progress: dict[str, int] = {}
     times_done: Counter[tuple[str, int]] = Counter()
     starts = card_overflows = 0
+    cut_short = 0.0
     for entry in map(json.loads, trial_log):
         trial = entry["trial"]
         if entry["event"] == "start":
             starts += 1
+            if trial in plans:
+                # A killed trial cannot say how far into its step it was: count half.
+                cut_short += sum(step.seconds for step in plans[trial][progress[trial] :][:1]) / 2
             plans[trial] = workload.steps(entry["config"])
             progress[trial] = 0
         elif entry["event"] == "step":
@@ -33,7 +37,7 @@ def tally(
 
     done = [(plans[trial][index], times) for (trial, index), times in times_done.items()]
     useful = sum(step.seconds for step, _ in done)
-    repeated = sum(step.seconds * (times - 1) for step, times in done)
+    repeated = cut_short + sum(step.seconds * (times - 1) for step, times in done)
     mib_seconds = sum(step.seconds * (workload.process_mib + step.mib) for step, _ in done)
     rungs = workload.rungs if clean_end else ()
     return {

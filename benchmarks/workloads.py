@@ -85,6 +85,8 @@ def _draw(domain: Sequence[Any], rng: random.Random) -> Any:
 
 _LR = LogUniform(1e-5, 1e-1)
 _MODEL = {"dim": (128, 256, 512), "layer": (5, 7, 10), "batch": (16, 32, 64, 128), "lr": _LR}
+# For trials that reach their peak late: without it, starting actors would be the limit.
+_LARGER_MODEL = {**_MODEL, "batch": (32, 64, 128)}
 
 
 def _model_mib(config: Config, divisor: int) -> float:
@@ -137,8 +139,8 @@ WORKLOADS = {
             space={"width": (64, 128, 256, 512, 1024), "depth": (1, 2, 3, 4), "lr": _LR},
             steps=_heavy_tailed,
         ),
-        Workload(name="growing", trials=20, space=_MODEL, steps=_growing),
-        Workload(name="spike", trials=20, space=_MODEL, steps=_spike),
+        Workload(name="growing", trials=20, space=_LARGER_MODEL, steps=_growing),
+        Workload(name="spike", trials=20, space=_LARGER_MODEL, steps=_spike),
         Workload(
             name="unrelated", trials=20, space=_MODEL, steps=_unrelated, config_explains_size=False
         ),
