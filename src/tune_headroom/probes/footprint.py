@@ -348,7 +348,9 @@ class Footprint:
         for account in list(self._accounts.values()):
             with suppress(*UNREADABLE):
                 if not account.gauge.gone and (reading := account.gauge.exact()):
-                    readings[account] = reading
+                    # Pages being unmapped leave the exact figure first, and are not growth.
+                    anonymous = max(reading.anonymous, account.gauge.anonymous)
+                    readings[account] = reading._replace(anonymous=anonymous)
             yield
         if readings:
             self._apply(readings)
