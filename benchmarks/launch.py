@@ -78,7 +78,8 @@ def _run_sweep(run: Run, folder: RunFolder, scratch: Path, time_limit: float) ->
     if workload.pool == "gpu":
         from integration.fakegpu import FakeCards
 
-        card = FakeCards(scratch / "cards", sizes=[workload.room_mib * MiB]).env
+        size, context = workload.room_mib * MiB, workload.process_mib * MiB
+        card = FakeCards(scratch / "cards", sizes=[size], context=context).env
     with _module("benchmarks.sweep", folder.path, scratch, log, card) as process:
         if not _appears(folder.started, process, log, _START_LIMIT_SECONDS):
             raise LaunchError(f"Ray did not start in {_START_LIMIT_SECONDS} s.")

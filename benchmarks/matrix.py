@@ -57,8 +57,9 @@ class Matrix:
 def _time_limit(run: Run) -> float:
     """Well over what the safe cap needs: a policy that is slower still has lost already."""
     workload = WORKLOADS[run.workload]
+    start = 0.5 if workload.reuse_actors else 2 * START_SECONDS
     serial = sum(
-        2 * START_SECONDS + sum(step.seconds for step in workload.steps(config))
+        start + sum(step.seconds for step in workload.steps(config))
         for config in workload.configs(run.seed, run.trials)
     )
     return 30 + 1.25 * serial / min(workload.safe_cap, 4)

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from benchmarks.summary import Cell, Summary
 
 _OURS, _RIVAL, _UNFINISHED = "#1f77b4", "#a9b0b8", "#f0d5d5"
+_BACKING = {"facecolor": "white", "edgecolor": "none", "pad": 1}
 
 
 def draw(summary: Summary, path: Path) -> None:
@@ -34,7 +35,7 @@ def _draw_panel(axes: Axes, name: str, cells: dict[str, Cell]) -> None:
         axes.barh(row, seconds, color=color)
         times = [result.seconds for result in cell.results]
         axes.plot(times, [row] * len(times), "k.", markersize=4)
-        axes.text(max(times) + longest / 50, row, text, va="center", fontsize=9)
+        axes.text(max(times) + longest / 50, row, text, va="center", fontsize=9, bbox=_BACKING)
     bounds = [cell.median("bound_seconds") for cell in cells.values() if not cell.worst("lost")]
     if bounds:
         axes.axvline(min(bounds), color="black", linestyle="--", linewidth=0.8)

@@ -183,7 +183,7 @@ WORKLOADS = {
             steps=lambda config: [Step(0.8, _model_mib(config, 200))] * 10,
             room_mib=8192,
             pool="gpu",
-            process_mib=0,
+            process_mib=300,  # The CUDA context.
         ),
     )
 }
