@@ -8,8 +8,6 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from filelock import FileLock
-
 NVML = "libnvidia-ml.so.1"
 _SOURCE = Path(__file__).with_name("driver.c")
 
@@ -18,11 +16,10 @@ def build() -> Path:
     """The built library, compiled once for each version of its source."""
     digest = hashlib.sha256(_SOURCE.read_bytes()).hexdigest()[:16]
     built = Path(tempfile.gettempdir(), f"fakegpu-{os.getuid()}-{digest}.so")
-    with FileLock(built.with_suffix(".lock")):
-        if not built.exists():
-            partial = built.with_suffix(".partial")
-            subprocess.run(["cc", "-shared", "-fPIC", "-Wall", "-o", partial, _SOURCE], check=True)
-            partial.rename(built)
+    if not built.exists():
+        partial = built.with_suffix(f".{os.getpid()}")
+        subprocess.run(["cc", "-shared", "-fPIC", "-Wall", "-o", partial, _SOURCE], check=True)
+        partial.rename(built)
     return built
 
 

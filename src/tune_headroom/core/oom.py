@@ -52,6 +52,7 @@ _SIGNS = (
     _Sign("ResourceExhaustedError", r"OOM when allocating.* by allocator (GPU|gpu_async)", "gpu"),
     _Sign("ResourceExhaustedError", r"OOM when allocating.* by allocator \w*(cpu|host)", "host"),
     _Sign("ResourceExhaustedError", _TENSORFLOW_OOM, None),
+    _Sign(_JAX, r"RESOURCE_EXHAUSTED: Out of memory .* with allocator GPU", "gpu"),
     _Sign(_JAX, r"RESOURCE_EXHAUSTED.*Out of memory allocating \d+ bytes", "host"),
     _Sign(_JAX, r"RESOURCE_EXHAUSTED.*([Oo]ut of memory|[Ff]ailed to allocate)", None),
     _Sign("ValueError", r"^RESOURCE_EXHAUSTED: Out of memory while trying to allocate", None),

@@ -5,11 +5,10 @@ namespace's, to the tenant that began to use CUDA as it appeared. Bytes that NVM
 process go to `card_total`.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from tune_headroom.core.holder import Holder
-from tune_headroom.probes import cuda_clients
 from tune_headroom.probes.card_total import (
     LARGEST_CONTEXT,
     LONGEST_RELEASE,
@@ -17,10 +16,12 @@ from tune_headroom.probes.card_total import (
     Party,
     split,
 )
+from tune_headroom.probes.cuda_clients import CudaClients
 from tune_headroom.probes.nvml import CardReading
-from tune_headroom.probes.outsider_peak import NOISE, OutsiderPeak
+from tune_headroom.probes.outsider_peak import COUNTER_LAG, NOISE, OutsiderPeak
 
 UNNAMED = "processes that the driver does not name"
+_RECOUNT_SECONDS = 1.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,14 +46,16 @@ class Shares:
     """Only changes in the total tell tenants apart, so they must start one at a time."""
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class _Listing:
     """A process in NVML's list."""
 
     name: str
     local: bool
     """Its pid means the same process here."""
+    since: float
     size: int | None = None
+    checked: bool = False
     owners: set[Party] = field(default_factory=set)
     """The tenants that it may belong to; none for an outsider."""
     peak: OutsiderPeak = field(default_factory=OutsiderPeak)
@@ -61,16 +64,19 @@ class _Listing:
 class CardLedger:
     """Follows one card. Update it ten or more times a second."""
 
-    def __init__(self, uses_cuda: Callable[[int], bool | None] = cuda_clients.uses_cuda) -> None:
-        self._uses_cuda = uses_cuda
+    def __init__(self, clients: CudaClients | None = None) -> None:
+        self._clients = clients or CudaClients()
         self._parties: dict[str, Party] = {}
         self._listings: dict[int, _Listing] = {}
         self._total = CardTotal()
         self._lists_tenants = False
         self._gives_sizes = False
+        self._free = 0
+        self._counted_at = 0.0
 
     def update(self, now: float, card: CardReading, tenants: Mapping[str, Tenant]) -> Shares:
         self._follow_tenants(now, tenants)
+        self._count_contexts(now, card.free)
         unlisted = [
             (_owner_name(listing), listing.size or 0)
             for listing in map(self._listings.pop, self._listings.keys() - card.processes.keys())
@@ -112,9 +118,25 @@ class CardLedger:
         for party in gone:
             party.left_at = now
 
+    def _count_contexts(self, now: float, free: int) -> None:
+        """Looking is dear, so look only where it matters, and when something may have changed."""
+        moved, self._free = free != self._free, free
+        due = now - self._counted_at >= _RECOUNT_SECONDS
+        if due:
+            self._counted_at = now
+        for party in self._parties.values():
+            listings = self._listings_of(party)
+            if any(listing.local and listing.size is not None for listing in listings):
+                continue
+            unchecked = any(not listing.checked and not listing.local for listing in listings)
+            if (due and unchecked) or (not party.contexts and party.active and (moved or due)):
+                found = sum(map(self._clients.has_context, party.pids))
+                party.seen_with_cuda |= found > 0
+                party.contexts = max(found, bool(party.count), bool(party.contexts))
+
     def _follow_listings(self, now: float, processes: Mapping[int, int | None]) -> list[_Listing]:
         """Bring the listings and their owners up to date, and return the new ones."""
-        new = {pid: self._look_up(pid) for pid in processes.keys() - self._listings.keys()}
+        new = {pid: self._look_up(now, pid) for pid in processes.keys() - self._listings.keys()}
         self._listings |= new
         by_pid = {pid: party for party in self._parties.values() for pid in party.pids}
         for pid, listing in self._listings.items():
@@ -130,6 +152,7 @@ class CardLedger:
             candidates = self._awaiting_listing()
             for listing in foreign:
                 listing.owners = set(candidates)
+        self._check_foreign_owners(now)
         self._narrow_foreign_owners()
         if any(listing.owners for listing in self._listings.values()):
             self._lists_tenants = True
@@ -137,22 +160,19 @@ class CardLedger:
             self._gives_sizes = None not in processes.values()
         return list(new.values())
 
-    def _look_up(self, pid: int) -> _Listing:
-        """A listed pid is some other namespace's unless the process of that number uses CUDA."""
-        local = self._may_use_cuda(pid)
-        name = cuda_clients.process_name(pid) if local else None
-        return _Listing(name or "a process outside this container", local)
+    def _look_up(self, now: float, pid: int) -> _Listing:
+        """A listed pid is some other namespace's unless the process of that number uses a GPU."""
+        local = self._clients.opens_gpu(pid)
+        name = self._clients.name(pid) if local else None
+        return _Listing(name or "a process outside this container", local, since=now)
 
     def _listings_of(self, party: Party) -> list[_Listing]:
         return [listing for listing in self._listings.values() if party in listing.owners]
 
     def _cuda_processes(self, party: Party) -> int:
-        found = sum(map(self._may_use_cuda, party.pids))
+        found = sum(map(self._clients.started_cuda, party.pids))
         party.seen_with_cuda |= found > 0
         return max(found, bool(party.count))
-
-    def _may_use_cuda(self, pid: int) -> bool:
-        return self._uses_cuda(pid) is not False
 
     def _awaiting_listing(self) -> set[Party]:
         """The tenants that a new foreign pid may belong to: first of all, those with none yet."""
@@ -164,8 +184,25 @@ class CardLedger:
         awaiting = {party for party, count in known.items() if count < self._cuda_processes(party)}
         return {party for party in awaiting if not known[party]} or awaiting
 
+    def _check_foreign_owners(self, now: float) -> None:
+        """A tenant keeps a foreign pid only if it has since made a context to go with it."""
+        for listing in self._listings.values():
+            if listing.local or listing.checked or now - listing.since < COUNTER_LAG:
+                continue
+            for party in [party for party in listing.owners if party.left_at is None]:
+                kept = sum(one.checked and one.owners == {party} for one in self._listings.values())
+                if kept >= party.contexts:
+                    listing.owners.remove(party)
+            listing.checked = True
+
     def _narrow_foreign_owners(self) -> None:
         foreign = [listing for listing in self._listings.values() if not listing.local]
+        for listing in foreign:
+            # With no more such pids left than living tenants, none of them is a dead one's.
+            living = {party for party in listing.owners if party.left_at is None}
+            alike = [other for other in foreign if other.owners == listing.owners]
+            for other in alike if len(alike) <= len(living) else ():
+                other.owners = set(living)
         for party in self._parties.values() if foreign else ():
             listings = self._listings_of(party)
             keep = [listing for listing in listings if listing.local]
@@ -175,10 +212,10 @@ class CardLedger:
                 if len(fits) == 1:
                     fits[0].owners = {party}
                     sole = fits
-                if len(sole) == 1 and self._cuda_processes(party) == 1:
+                if len(sole) == 1 and party.contexts <= 1:
                     keep = sole
             for listing in listings if keep else ():
-                if not any(listing is kept for kept in keep):
+                if listing not in keep:
                     listing.owners.discard(party)
 
     def _fits_count(self, listing: _Listing, party: Party) -> bool:
@@ -209,7 +246,7 @@ class CardLedger:
         return parties
 
     def _has_died(self, party: Party) -> bool:
-        return not any(map(self._may_use_cuda, party.pids)) and party.seen_with_cuda
+        return party.seen_with_cuda and not any(map(self._clients.started_cuda, party.pids))
 
     def _is_unlisted_user(self, party: Party) -> bool:
         if self._lists_tenants or party.left_at is not None:
@@ -222,9 +259,7 @@ class CardLedger:
             return party.left_at is None and self._total.is_measured(party)
         if all(listing.local for listing in sized):
             return True
-        return all(listing.owners == {party} for listing in sized) and (
-            len(sized) == 1 or len(sized) <= self._cuda_processes(party)
-        )
+        return all(listing.owners == {party} for listing in sized) and len(sized) <= party.contexts
 
     def _outsiders(self, now: float) -> list[Holder]:
         holders, unsized = [], []

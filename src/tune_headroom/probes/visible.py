@@ -48,8 +48,9 @@ def select(cuda_visible_devices: str | None, boards: Sequence[Board]) -> dict[st
     if cuda_visible_devices is None:
         return {str(index): board.default_uuid for index, board in enumerate(boards)}
     selected: dict[str, str] = {}
+    by_uuid = cuda_visible_devices.startswith(("GPU-", "MIG-"))  # The first entry decides.
     for entry in cuda_visible_devices.split(","):
-        matches = _matches(entry.strip(), boards)
+        matches = _by_uuid(entry, boards) if by_uuid else _by_index(entry, boards)
         if len(matches) != 1:
             break
         if matches[0] in selected.values():
@@ -58,9 +59,12 @@ def select(cuda_visible_devices: str | None, boards: Sequence[Board]) -> dict[st
     return selected
 
 
-def _matches(entry: str, boards: Sequence[Board]) -> list[str]:
-    if index := re.match(r"\+?([0-9]+)", entry):
-        return [board.default_uuid for board in boards[int(index[1]) :][:1]]
+def _by_index(entry: str, boards: Sequence[Board]) -> list[str]:
+    index = re.match(r"\s*\+?([0-9]+)", entry)
+    return [board.default_uuid for board in boards[int(index[1]) :][:1]] if index else []
+
+
+def _by_uuid(entry: str, boards: Sequence[Board]) -> list[str]:
     if path := re.fullmatch(r"MIG-(GPU-[^/]+)/([0-9]+)/([0-9]+)", entry):
         return [
             part.uuid
@@ -75,7 +79,9 @@ def _matches(entry: str, boards: Sequence[Board]) -> list[str]:
 
 
 def _abbreviates(entry: str, uuid: str) -> bool:
-    return len(entry) > 4 and uuid.startswith(entry[:4] + entry[4:].lower())
+    """CUDA takes either prefix for either kind, and stops reading after a whole UUID."""
+    digits = entry[4 : len(uuid)].lower()
+    return entry.startswith(("GPU-", "MIG-")) and digits != "" and uuid[4:].startswith(digits)
 
 
 def ask_cuda_order(environ: Mapping[str, str]) -> list[str] | None:

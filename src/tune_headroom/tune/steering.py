@@ -59,7 +59,7 @@ class Steering:
         threading.Thread(target=self._run, name="headroom-steering", daemon=True).start()
 
     def poll(self) -> State:
-        return "unavailable" if self._closed else self._state
+        return self._state
 
     def close(self) -> None:
         """Free every placeholder. Safe at any time, and more than once."""
@@ -67,11 +67,13 @@ class Steering:
             self._closed = True
             while self._groups and ray.is_initialized():
                 remove_placement_group(self._groups.pop())
+            self._state = "unavailable"
 
     def _run(self) -> None:
         try:
             if self._clear_the_way():
-                self._state = "ready"
+                with self._lock:
+                    self._state = "unavailable" if self._closed else "ready"
                 return
         except Exception:
             if not self._closed:
@@ -113,7 +115,7 @@ class Steering:
             )
             self._groups.append(group)
         believe_refusal_at = time.monotonic() + (_STALE_BOOKS_SECONDS if patient else 0)
-        while (entry := placement_group_table(group))["state"] == "PENDING":
+        while (entry := placement_group_table(group))["state"] in ("PENDING", "PREPARED"):
             refused = entry["stats"]["scheduling_state"] in _REFUSALS
             if time.monotonic() > (believe_refusal_at if refused else self._deadline):
                 break
