@@ -48,7 +48,7 @@ def largest_seen(past: Sequence[Run]) -> float:
 
 
 def ponder(past: Sequence[Run], settings: Settings) -> float:
-    """A line through the best-correlated numeric setting, or else the largest seen; and a margin."""
+    """A line through the best-correlated setting, or else the largest seen; plus a margin."""
     best, reservation = PONDER_CORRELATION, largest_seen(past) + PONDER_MARGIN
     for name, value in settings.items():
         if not isinstance(value, float):
@@ -88,7 +88,9 @@ def replay(runs: Sequence[Run]) -> Iterator[tuple[Run, list[float]]]:
 def compare(runs: Sequence[Run], orders: int, seed: int, capacity: float) -> dict[str, Score]:
     rng = np.random.default_rng(seed)
     steps = [
-        step for _ in range(orders) for step in replay([runs[i] for i in rng.permutation(len(runs))])
+        step
+        for _ in range(orders)
+        for step in replay([runs[i] for i in rng.permutation(len(runs))])
     ]
     finished = np.array([run.finished for run, _ in steps])
     spare = np.array([np.minimum(reserved, capacity) - run.size for run, reserved in steps])

@@ -19,8 +19,7 @@ _NORMAL = NormalDist()
 _SCORES: Shape = tuple(step / 4 for step in range(-14, 15))
 _LEVELS = np.array([_NORMAL.cdf(score) for score in _SCORES])
 _MAX_LOG_MARGIN = 30.0
-_RESIDUALS_FOR_HALF_TRUST = 24
-_WIDE_SPREAD = 0.3
+_WIDE_SPREAD = 0.5
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,10 +69,12 @@ class Estimate:
         return max(self.floor, value)
 
 
-def error_shape(residuals: Floats, freedom: float, spread: float) -> tuple[float, Shape]:
+def error_shape(
+    residuals: Floats, freedom: float, spread: float, patience: float
+) -> tuple[float, Shape]:
     """The median of standardised errors, and their shape around it.
 
-    It is Student's t while `residuals` are few, and comes to their own distribution.
+    It is Student's t at first, and half-way to the residuals' own at `patience` of them.
     """
     from scipy.special import stdtrit
 
@@ -81,7 +82,7 @@ def error_shape(residuals: Floats, freedom: float, spread: float) -> tuple[float
     normal = np.array(_SCORES)
     quantiles = normal + (stdtrit(freedom, _LEVELS) - normal) / (1 + spread / _WIDE_SPREAD)
     if (count := len(residuals)) >= 8:
-        trust = count**2 / (count**2 + _RESIDUALS_FOR_HALF_TRUST**2)
+        trust = count**2 / (count**2 + patience**2)
         quantiles += trust * (_empirical_quantiles(residuals) - quantiles)
     middle = float(quantiles[len(quantiles) // 2])
     return middle, tuple((quantiles - middle).tolist())

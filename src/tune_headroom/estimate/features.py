@@ -48,7 +48,7 @@ def flatten(config: Mapping[Any, Any]) -> Settings:
             own, children = _open(value)
             children = list(islice(children, min(visits_left, MAX_SETTINGS)))
         except Exception:  # The user's own __len__, __iter__ or property: its type must do.
-            own, children = _scalar(value), []
+            own, children = type(value).__name__, []
         if own is not None:
             settings[path] = own
         visits_left -= len(children)
@@ -91,8 +91,7 @@ def _numeric_attributes(value: object) -> Iterator[tuple[str, object]]:
 def _is_scalar(value: object) -> bool:
     return (
         value is None
-        or isinstance(value, str | int | float | np.generic | numbers.Number)
-        or isinstance(value, enum.Enum | PurePath | type)
+        or isinstance(value, str | np.generic | numbers.Number | enum.Enum | PurePath | type)
         or (isinstance(value, np.ndarray) and value.ndim == 0 and value.dtype != object)
         or inspect.isroutine(value)
         or _is_dtype(value)
@@ -117,7 +116,7 @@ def _scalar(value: object) -> Scalar:
     if isinstance(value, str | PurePath | numbers.Number) or _is_dtype(value):
         return _shorten(str(value))
     named = value if isinstance(value, type) or inspect.isroutine(value) else type(value)
-    name = getattr(named, "__qualname__", type(named).__name__)
+    name = str(getattr(named, "__qualname__", type(named).__name__))
     if inspect.isfunction(value) and value.__name__ == "<lambda>":
         name += f":{value.__code__.co_firstlineno}"
     return _shorten(name)

@@ -69,8 +69,10 @@ class Fit:
         """The variance in log value that each law leaves."""
         self.freedom = np.ones_like(noise)
         """The degrees of freedom behind `noise`."""
-        self.covariance = np.eye(laws.parameters.shape[1]) * laws.prior_variance[:, None, :]
+        self.covariance: Floats = np.eye(laws.parameters.shape[1]) * laws.prior_variance[:, None, :]
         self.weights = np.ones_like(noise)
+        self.kept = np.arange(len(noise))
+        """Where each law stood in the original batch."""
 
     def step(self, data: Data) -> None:
         _, parameters, prior_mean, prior_variance = self.laws
@@ -78,7 +80,7 @@ class Fit:
         residual = data.logs - fitted
         weight = 1 / (self.noise[:, None] + data.doubt)
         weighted, precision = normal_equations(gradient, weight, prior_variance)
-        self.covariance = np.linalg.inv(precision)
+        self.covariance = np.linalg.inv(precision).astype(float, copy=False)
         slope = weighted @ residual[:, :, None]
         slope -= ((parameters - prior_mean) / prior_variance)[:, :, None]
         step = self.covariance @ slope
@@ -114,7 +116,8 @@ class Fit:
         evidence = log_prior - surprise / 2
         weights = np.exp(evidence - evidence.max())
         self.kept = kept = np.argsort(-weights)[: np.count_nonzero(weights > 1e-3)]
-        self.laws, self.covariance = self.laws.select(kept), np.linalg.inv(precision[kept])
+        self.laws = self.laws.select(kept)
+        self.covariance = np.linalg.inv(precision[kept]).astype(float, copy=False)
         self.noise, self.freedom = self.noise[kept], self.freedom[kept]
         self.weights = weights[kept] / weights[kept].sum()
         return float(evidence.max() + np.log(weights.sum()))
@@ -125,6 +128,12 @@ class Fit:
         within = np.maximum(self._variance_along(gradient), 0) + self.noise[:, None]
         mean = self.weights @ means
         return mean, self.weights @ (within + (means - mean) ** 2)
+
+    def errors(self, data: Data) -> Floats:
+        """Each row's standardised error, enlarged for how far the fit leans towards it."""
+        mean, variance = self.predict(data.x)
+        noise = self.weights @ self.noise
+        return np.asarray((data.logs - mean) * np.sqrt(variance / noise / (noise + data.doubt)))
 
     def _variance_along(self, gradient: Floats) -> Floats:
         return np.asarray(((gradient @ self.covariance) * gradient).sum(axis=2))

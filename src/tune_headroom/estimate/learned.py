@@ -12,10 +12,12 @@ from tune_headroom.estimate.features import Settings
 from tune_headroom.estimate.model import Model, Sample, fit
 from tune_headroom.estimate.space import Facts, Space, facts_of
 
-_WINDOW = 200
+_EXACT_WINDOW = 200
+_BOUND_WINDOW = 100
 _GUESS_SPREAD = 0.25
 _RERUN_SPREAD = 0.03
 _NEWSWORTHY_RISE = 1.1
+_NEWS_IN_A_NEW_SETTING = 8
 _MAX_NEWS_PER_FIT = 128
 
 
@@ -29,7 +31,7 @@ class _Trial:
     announced: float = 0.0
     """The last lower bound that counted as news."""
     cached: Estimate | None = None
-    cached_fit: int = -1
+    cached_version: int = -1
 
     def facts(self) -> Facts:
         return facts_of(self.settings, self.guess)
@@ -39,7 +41,7 @@ class LearnedEstimator:
     """Predicts one positive quantity, in any unit, from a trial's settings.
 
     `version` changes when predictions may have changed. A trial's prediction also follows its own
-    `add` and `observe` calls at once, without a new version.
+    observation at once, without a new version.
     """
 
     def __init__(self) -> None:
@@ -51,7 +53,7 @@ class LearnedEstimator:
         self._exact: dict[int, _Trial] = {}
         self._bounds: dict[int, _Trial] = {}
         self._model: Model | None = None
-        self._fitted_version = 0
+        self._fit_is_due = False
         self._news = 0
 
     def add(self, key: str, settings: Settings, *, guess: float | None = None) -> None:
@@ -67,10 +69,9 @@ class LearnedEstimator:
         self._serials += 1
         trial = self._trials[key] = _Trial(self._serials, settings, guess)
         if self._space.include(trial.facts()) and self._exact:
-            self._note_news()
+            self._note_news(_NEWS_IN_A_NEW_SETTING)
         if known:
             self.version += 1
-            self._fitted_version += 1
 
     def observe(self, key: str, value: float, *, exact: bool) -> None:
         """Replace the trial's observation. One that is not `exact` is a lower bound."""
@@ -85,7 +86,7 @@ class LearnedEstimator:
         self._bounds.pop(trial.serial, None)
         window = self._exact if exact else self._bounds
         window[trial.serial] = trial
-        if len(window) > _WINDOW:
+        if len(window) > (_EXACT_WINDOW if exact else _BOUND_WINDOW):
             del window[next(iter(window))]
         if exact or was_exact or self._bound_is_news(trial, value):
             self._note_news()
@@ -101,7 +102,7 @@ class LearnedEstimator:
     def predict_many(self, keys: Iterable[str]) -> list[Estimate | None]:
         trials = [self._trial(key) for key in keys]
         model = self._current_model()
-        stale = [trial for trial in trials if trial.cached_fit != self._fitted_version]
+        stale = [trial for trial in trials if trial.cached_version != self.version]
         if stale:
             estimates = (
                 model.predict([trial.facts() for trial in stale])
@@ -109,7 +110,7 @@ class LearnedEstimator:
                 else [self._without_model(trial) for trial in stale]
             )
             for trial, estimate in zip(stale, estimates, strict=True):
-                trial.cached, trial.cached_fit = estimate, self._fitted_version
+                trial.cached, trial.cached_version = estimate, self.version
         return [_with_own_observation(trial) for trial in trials]
 
     def drivers(self) -> list[tuple[str, float]]:
@@ -138,17 +139,17 @@ class LearnedEstimator:
         trial.announced = value
         return True
 
-    def _note_news(self) -> None:
-        self._news += 1
+    def _note_news(self, amount: int = 1) -> None:
+        self._news += amount
         due = 1 if self.evidence < 32 else min(self.evidence // 10, _MAX_NEWS_PER_FIT)
         if self._news >= due or self._model is None:
-            self._news = 0
+            self._fit_is_due = True
             self.version += 1
 
     def _current_model(self) -> Model | None:
-        if self._fitted_version != self.version:
+        if self._fit_is_due:
+            self._fit_is_due, self._news = False, 0
             self._model = self._fit()
-            self._fitted_version, self._news = self.version, 0
         return self._model
 
     def _fit(self) -> Model | None:

@@ -8,7 +8,8 @@ from tune_headroom.estimate.laws import Data, Fit
 _STEPS = 10
 _ROWS_FOR_TUNING = 96
 _LEAST_NOISE = 0.015**2
-_LOG_ODDS_AGAINST = 2.0
+_OPTIMISM = 24  # Tuning on n rows flatters the variance by about this, over n.
+_LOG_ODDS_AGAINST = 3.0
 
 
 class Residual:
@@ -30,11 +31,11 @@ class Residual:
         few = slice(_ROWS_FOR_TUNING)
         start = np.log([fit.noise[0] / 6, fit.noise[0] * 2, *np.maximum(metric, 1e-6)])
         tuned = _tune(start, data.x[few], base[few, few], target[few])
-        self.noise, self._strength, self._metric = _unpack(tuned)
+        self._noise, self._strength, self._metric = _unpack(tuned)
 
         identity = np.eye(len(target))
         kernel = _matern(data.x * self._metric, data.x * self._metric)[0]
-        covariance = base + self._strength * kernel + self.noise * identity
+        covariance = base + self._strength * kernel + self._noise * identity
         self._inverse = np.linalg.inv(covariance)
         self._dual = self._inverse @ target
         plain = base + fit.noise[0] * identity
@@ -44,7 +45,7 @@ class Residual:
         """That there is a departure."""
         self.errors: Floats = self._dual / np.sqrt(np.abs(np.diag(self._inverse)))
         """Each row's standardised error when it is predicted from the others."""
-        self._optimism = 1 + 12 / len(target)
+        self._optimism = 1 + _OPTIMISM / len(target)
 
     def predict(self, x: Floats) -> tuple[Floats, Floats]:
         """The mean and variance of the log value at each row."""
@@ -55,7 +56,7 @@ class Residual:
         prior = self._strength + (scaled * gradient).sum(axis=1)
         variance = np.maximum(prior - ((near @ self._inverse) * near).sum(axis=1), 0)
         mean = fitted - gradient @ self._learned + near @ self._dual
-        return mean, (variance + self.noise) * self._optimism
+        return mean, (variance + self._noise) * self._optimism
 
 
 def _tune(start: Floats, x: Floats, base: Floats, target: Floats) -> Floats:

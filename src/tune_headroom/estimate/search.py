@@ -16,7 +16,7 @@ from tune_headroom.estimate.space import Column, Kind
 
 # A coefficient's prior, given that its column matters: (probability, mean, deviation) each.
 _PRIORS: dict[Kind, list[tuple[float, float, float]]] = {
-    "guess": [(0.8, 1.0, 0.02), (0.2, 0.8, 0.5)],
+    "guess": [(0.85, 1.0, 0.02), (0.15, 0.8, 0.5)],
     "count": [(0.55, 1.0, 0.02), (0.1, 2.0, 0.03), (0.35, 0.4, 0.8)],
     "ratio": [(0.3, 1.0, 0.02), (0.7, 0.0, 0.5)],
     "linear": [(1.0, 0.2, 1.0)],

@@ -20,7 +20,7 @@ Name: TypeAlias = tuple[str, str]
 Facts: TypeAlias = dict[Name, float | str]
 
 _MAX_NAMES = 1024
-_MAX_COLUMNS = 128
+_MAX_COLUMNS = 96
 _MAX_LEVELS = 24
 _MAX_WORDS = 8
 _LISTED_ITEMS = 4
@@ -155,7 +155,7 @@ class Space:
                 columns += self._level_columns(name, seen, measured)
         columns = sorted(columns, key=lambda column: -column.chance)[:_MAX_COLUMNS]
         # However many settings there are, few matter; fewer still beside a hint.
-        expected = 0.6 if columns and columns[0].kind == "guess" else _EXPECTED_DRIVERS
+        expected = 0.25 if columns and columns[0].kind == "guess" else _EXPECTED_DRIVERS
         total = sum(column.chance for column in columns if column.kind != "guess")
         thinning = expected / max(total, expected)
         return [c if c.kind == "guess" else c._replace(chance=c.chance * thinning) for c in columns]
@@ -197,7 +197,7 @@ def _number_columns(name: Name, seen: _Range) -> list[Column]:
     setting, aspect = name
     options: list[tuple[Kind, float]]
     if setting == GUESS:
-        options = [("guess", 0.9)]
+        options = [("guess", 0.95)]
     elif seen.low < 0 or (seen.low == 0 and not seen.whole):
         options = [("linear", 0.05)]
     elif _SELDOM_A_SIZE.search(setting):
