@@ -174,7 +174,9 @@ class Model:
             if ours == theirs:
                 continue
             if isinstance(ours, float) and isinstance(theirs, float):
-                if ours > theirs and rises.get(name, 0.0) >= _CLEARLY:
+                # Below the measured range the value may fall instead.
+                rising = rises.get(name, 0.0) >= _CLEARLY and ours > theirs
+                if rising and not self._coverage.is_below_measured(name, other):
                     continue
             elif min(self._coverage.times_seen(name, level) for level in (ours, theirs)) < 2:
                 return False
