@@ -29,6 +29,7 @@ class Card(CudaClients):
         self.listing = LISTINGS[listing]
         self.ledger = CardLedger(self)
         self.now = 1000.0
+        self.unnamed_at_most = 64 * MiB
         self.used = {}
         self.tenants = {}
         self.started = set()
@@ -76,7 +77,7 @@ class Card(CudaClients):
             self.now += 0.1
             shares = self.ledger.update(self.now, reading, self.tenants)
             named = sum(shares.held.values()) + sum(holder.used for holder in shares.outsiders)
-            assert 0 <= used - named < 64 * MiB
+            assert 0 <= used - named < self.unnamed_at_most
             assert shares.held.keys() == self.tenants.keys()
             assert min(shares.held.values(), default=0) >= 0
         return shares
@@ -361,3 +362,59 @@ def test_a_fall_that_could_be_anyones_leaves_nobody_certain():
     card.die("a")
     shares = card.release(1, seconds=1)
     assert (shares.held, shares.certain) == ({"b": CONTEXT + 5 * GiB}, {"b"})
+
+
+def test_the_drivers_own_bytes_for_many_processes_are_no_outsider():
+    card = Card("local")
+    card.listing = lambda used: {pid: size - 8 * MiB for pid, size in used.items()}
+    card.unnamed_at_most = 128 * MiB
+    for pid in range(12):
+        shares = card.start(str(pid), pid, 0, seconds=0.1)
+    assert shares.outsiders == []
+
+
+@pytest.mark.parametrize("listing", ["local", "foreign"])
+def test_a_child_that_we_hear_of_late_is_still_its_tenants(listing):
+    card = Card(listing)
+    card.admit("a", 1)
+    card.run(0.1)
+    card.hold(2, GiB, seconds=0.5)
+    card.admit("a", 1, 2)
+    shares = card.run(1.5)
+    assert (shares.held, shares.outsiders) == ({"a": CONTEXT + GiB}, [])
+
+
+def test_a_tenant_that_runs_one_cuda_child_after_another_is_charged_for_each(card):
+    card.admit("a", 1, 2)
+    card.hold(2, GiB, seconds=1)
+    card.started.clear()
+    assert card.release(2, seconds=1).held == {"a": 0}
+    card.admit("a", 1, 3)
+    assert card.hold(3, 2 * GiB, seconds=4).held == {"a": CONTEXT + 2 * GiB}
+
+
+def test_a_counter_at_zero_is_charged_no_context_until_it_has_one(card):
+    card.hold(OUTSIDER, GiB)
+    card.admit("a", 1, count=0)
+    card.started.add(1)
+    shares = card.hold(OUTSIDER, 3 * GiB, seconds=4)
+    assert (shares.held, outsiders(shares)) == ({"a": 0}, [(CONTEXT + 3 * GiB,) * 2])
+
+
+@pytest.mark.parametrize("reuse", [False, True])
+def test_trials_of_alike_sizes_that_free_before_they_end_are_measured(card, reuse):
+    rng = random.Random(0)
+    for pid in range(1, 30):
+        if len(card.tenants) > 3:
+            key = rng.choice(sorted(card.tenants))
+            card.hold(int(key), 0, seconds=0.2)
+            if reuse:
+                pid = int(key)
+                card.admit(key, pid, active=False)
+                card.run(0.1)
+            else:
+                card.die(key)
+                card.release(int(key))
+        shares = card.start(str(pid), pid, rng.choice([1, 2, 3, 6]) * CONTEXT, seconds=0.3)
+        assert shares.held == {key: card.used[int(key)] for key in card.tenants}
+        assert shares.outsiders == []

@@ -5,7 +5,7 @@ namespace's, to the tenant that began to use CUDA as it appeared. Bytes that NVM
 process go to `card_total`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 
 from tune_headroom.core.holder import Holder
@@ -19,9 +19,11 @@ from tune_headroom.probes.card_total import (
 from tune_headroom.probes.cuda_clients import CudaClients
 from tune_headroom.probes.nvml import CardReading
 from tune_headroom.probes.outsider_peak import COUNTER_LAG, NOISE, OutsiderPeak
+from tune_headroom.units import MiB
 
 UNNAMED = "processes that the driver does not name"
 _RECOUNT_SECONDS = 1.0
+_DRIVER_BYTES_PER_PROCESS = 16 * MiB  # In the total but not in the list; 8 MiB on an H200.
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +78,9 @@ class CardLedger:
 
     def update(self, now: float, card: CardReading, tenants: Mapping[str, Tenant]) -> Shares:
         self._follow_tenants(now, tenants)
-        self._count_contexts(now, card.free)
+        # Looking into /proc is dear, and can tell us little while the card stands still.
+        moved, self._free = card.free != self._free, card.free
+        self._count_contexts(now, moved)
         unlisted = [
             (_owner_name(listing), listing.size or 0)
             for listing in map(self._listings.pop, self._listings.keys() - card.processes.keys())
@@ -85,8 +89,8 @@ class CardLedger:
         listed = self._listed_bytes()
         self._total.update(
             now,
-            max(0, card.total - card.free - sum(size or 0 for size in card.processes.values())),
-            self._unmeasured_parties(now, listed),
+            _unlisted_bytes(card),
+            self._unmeasured_parties(now, listed, moved),
             unlisted=unlisted,
             outsider_arrived=any(new.size is None and not new.owners for new in arrived),
         )
@@ -109,18 +113,18 @@ class CardLedger:
                 former = next((party for party in gone if party.pids & tenant.pids), None)
                 if former:
                     gone.remove(former)
-                    former.name, former.active = key, False
+                    former.name, former.active, former.just_ended = key, False, former.active
                 self._parties[key] = former or Party(key, since=now)
             party = self._parties[key]
             if tenant.active and not party.active:
                 party.started_at = None
+            party.just_ended |= party.active and not tenant.active
             party.pids, party.count, party.active = tenant.pids, tenant.own_count, tenant.active
         for party in gone:
+            party.just_ended = party.active and party.left_at is None
             party.left_at = now
 
-    def _count_contexts(self, now: float, free: int) -> None:
-        """Looking is dear, so look only where it matters, and when something may have changed."""
-        moved, self._free = free != self._free, free
+    def _count_contexts(self, now: float, moved: bool) -> None:
         due = now - self._counted_at >= _RECOUNT_SECONDS
         if due:
             self._counted_at = now
@@ -129,9 +133,10 @@ class CardLedger:
             if any(listing.local and listing.size is not None for listing in listings):
                 continue
             unchecked = any(not listing.checked and not listing.local for listing in listings)
-            if (due and unchecked) or (not party.contexts and party.active and (moved or due)):
+            if (due and unchecked) or (
+                not party.contexts and party.active and (moved or due or party.count)
+            ):
                 found = sum(map(self._clients.has_context, party.pids))
-                party.seen_with_cuda |= found > 0
                 party.contexts = max(found, bool(party.count), bool(party.contexts))
 
     def _follow_listings(self, now: float, processes: Mapping[int, int | None]) -> list[_Listing]:
@@ -153,6 +158,7 @@ class CardLedger:
             for listing in foreign:
                 listing.owners = set(candidates)
         self._check_foreign_owners(now)
+        self._match_latecomers()
         self._narrow_foreign_owners()
         if any(listing.owners for listing in self._listings.values()):
             self._lists_tenants = True
@@ -170,9 +176,7 @@ class CardLedger:
         return [listing for listing in self._listings.values() if party in listing.owners]
 
     def _cuda_processes(self, party: Party) -> int:
-        found = sum(map(self._clients.started_cuda, party.pids))
-        party.seen_with_cuda |= found > 0
-        return max(found, bool(party.count))
+        return max(sum(map(self._clients.started_cuda, party.pids)), bool(party.count))
 
     def _awaiting_listing(self) -> set[Party]:
         """The tenants that a new foreign pid may belong to: first of all, those with none yet."""
@@ -194,6 +198,18 @@ class CardLedger:
                 if kept >= party.contexts:
                     listing.owners.remove(party)
             listing.checked = True
+
+    def _match_latecomers(self) -> None:
+        """We may hear of a tenant's process, or see its context, only after its pid is listed."""
+        for party in self._parties.values():
+            if party.contexts and party.left_at is None and not self._listings_of(party):
+                unowned = [
+                    listing
+                    for listing in self._listings.values()
+                    if not listing.local and not listing.owners and listing.since >= party.since
+                ]
+                if unowned:
+                    unowned[-1].owners = {party}
 
     def _narrow_foreign_owners(self) -> None:
         foreign = [listing for listing in self._listings.values() if not listing.local]
@@ -231,27 +247,29 @@ class CardLedger:
                     listed[party] = listed.get(party, 0) + size
         return listed
 
-    def _unmeasured_parties(self, now: float, listed: Mapping[Party, int]) -> list[Party]:
+    def _unmeasured_parties(self, now: float, listed: Container[Party], moved: bool) -> list[Party]:
         """The tenants that may hold bytes for which NVML gives no size."""
         parties = []
         for party in self._parties.values():
             if party in listed:
                 continue
-            if self._total.held.get(party) and self._has_died(party):
-                # Its release may reach us before the news of its exit.
-                party.left_at = party.left_at or now
-            elif self._listings_of(party) or self._is_unlisted_user(party):
-                party.left_at = None
+            if moved:
+                self._notice_death(now, party)
+            may_hold = self._listings_of(party) or (
+                not self._lists_tenants and (party.seen_with_cuda or party.contexts)
+            )
+            if may_hold and party.left_at is None:
                 parties.append(party)
         return parties
 
-    def _has_died(self, party: Party) -> bool:
-        return party.seen_with_cuda and not any(map(self._clients.started_cuda, party.pids))
-
-    def _is_unlisted_user(self, party: Party) -> bool:
-        if self._lists_tenants or party.left_at is not None:
-            return False
-        return party in self._total.held or (party.active and self._cuda_processes(party) > 0)
+    def _notice_death(self, now: float, party: Party) -> None:
+        """A tenant's release may reach us before the news of its exit."""
+        if any(map(self._clients.started_cuda, party.pids)):
+            party.seen_with_cuda = True
+            if party.left_at is not None:  # It has started another process.
+                party.left_at = party.released_at = party.started_at = None
+        elif party.seen_with_cuda and party.left_at is None:
+            party.left_at, party.just_ended = now, party.active
 
     def _is_certain(self, party: Party) -> bool:
         sized = [listing for listing in self._listings_of(party) if listing.size is not None]
@@ -280,6 +298,12 @@ class CardLedger:
             peak = self._total.outside_peak.value
             holders.append(Holder(name, only_pid, self._total.outside, peak))
         return holders
+
+
+def _unlisted_bytes(card: CardReading) -> int:
+    sizes = [size for size in card.processes.values() if size is not None]
+    unlisted = card.total - card.free - sum(sizes)
+    return unlisted if unlisted > len(sizes) * _DRIVER_BYTES_PER_PROCESS else 0
 
 
 def _owner_name(listing: _Listing) -> str:

@@ -1,13 +1,14 @@
 """Share out the bytes of a card that NVML puts down to no process, by watching them change.
 
 Each rise is kept as a block, with the parties that may have made it. A fall removes the blocks
-that explain it best. A party whose framework counts its bytes is charged that count and a
-context instead. Whatever is left is outsiders'.
+that explain it best, and is put right if a trial then ends that explains it better. A party
+whose framework counts its bytes is charged that count and a context instead. Whatever is left
+is outsiders'.
 """
 
 from collections import deque
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 
 from tune_headroom.probes.outsider_peak import COUNTER_LAG, NOISE, OutsiderPeak
@@ -16,6 +17,7 @@ from tune_headroom.units import MiB
 LARGEST_CONTEXT = 1280 * MiB
 LONGEST_RELEASE = 30.0
 _USUAL_CONTEXT = 512 * MiB
+_CONTEXT_SPREAD = 256 * MiB  # Libraries load kernels and workspaces into it as they go.
 _STEP_TOLERANCE = 4 * MiB
 _CONTEXT_SECONDS = 2.0  # The longest that making a context takes.
 _FIRST_BURST = 0.5  # For this long after a party starts, growth is its own.
@@ -37,6 +39,8 @@ class Party:
     context_size: int | None = None
     started_at: float | None = None
     """When its current trial was first seen to allocate."""
+    just_ended: bool = False
+    """Its trial has ended since the last update."""
     blurred: bool = False
     """Someone freed bytes, and they may or may not have been its own."""
     left_at: float | None = None
@@ -53,6 +57,19 @@ class _Block:
     """Parties without a context yet: the block is theirs if one is complete soon after."""
 
 
+@dataclass(eq=False, slots=True)
+class _Fall:
+    """A fall of the total whose cause is so far a guess."""
+
+    size: int
+    at: float
+    taken: dict[_Block, int] = field(default_factory=dict)
+    rivals: set[Party] = field(default_factory=set)
+    """The parties that explain it equally well."""
+    by_outsider: bool = False
+    explained: bool = False
+
+
 class CardTotal:
     def __init__(self) -> None:
         self._context_size: int | None = None
@@ -61,6 +78,7 @@ class CardTotal:
         self.held: dict[Party, int] = {}
         """Includes parties that have left, for as long as the card keeps their bytes."""
         self._blocks: list[_Block] = []
+        self._falls: list[_Fall] = []
         self._counted: dict[Party, int] = {}
         self._outside_steps: deque[int] = deque(maxlen=32)
         self._total = 0
@@ -77,6 +95,7 @@ class CardTotal:
         """`parties` may hold part of `total`; `unlisted` have just left NVML's list."""
         self._see_off(now, parties)
         self._settle_claims(now)
+        self._settle_falls(now)
         change, self._total = total - self._total, total
         for name, size in unlisted:
             if (kept := min(size, change)) > 0:
@@ -118,12 +137,15 @@ class CardTotal:
         self._drop_empty_blocks()
 
     def _is_outside_step(self, size: int) -> bool:
-        return self.outside_peak.lives and any(_same(size, step) for step in self._outside_steps)
+        steps = [*self._outside_steps, *(fall.size for fall in self._falls if fall.by_outsider)]
+        return self.outside_peak.lives and any(_same(size, step) for step in steps)
 
     def _rise(self, now: float, size: int, parties: Sequence[Party]) -> None:
         waiting = {party for party in parties if party.active and party.started_at is None}
         fresh = {party for party in waiting if party.contexts}
-        if self._is_outside_step(size) and not (fresh and self._outside_is_near_peak(size)):
+        new_context = any(self.held.get(party, 0) < NOISE for party in fresh)
+        beyond_peak = self.outside + size > self.outside_peak.value + _STEP_TOLERANCE
+        if self._is_outside_step(size) and not new_context and not beyond_peak:
             return
         starting = {party for party in parties if _is_starting(party, now)}
         bursting = {party for party in parties if _is_starting(party, now, _FIRST_BURST)}
@@ -138,7 +160,7 @@ class CardTotal:
         for party in fresh:
             party.started_at = now
             party.blurred &= self.held.get(party, 0) > LARGEST_CONTEXT
-        maybe_outside = self.outside_peak.lives and not fresh
+        maybe_outside = self.outside_peak.lives and not new_context
         self._blocks.append(_Block(size, owners, now, maybe_outside, claimants))
 
     def _settle_claims(self, now: float) -> None:
@@ -157,97 +179,131 @@ class CardTotal:
             block for block in self._blocks if block.size and (block.owners or block.claimants)
         ]
 
-    def _outside_is_near_peak(self, rise: int) -> bool:
-        return self.outside + rise > self.outside_peak.value + _STEP_TOLERANCE
-
     def _fall(self, now: float, size: int) -> None:
-        leaving = [block for block in self._blocks if any(map(_has_left, block.owners))]
-        released = _same(size, sum(block.size for block in leaving))
-        if self._is_outside_step(size) and size <= self.outside and not released:
+        """Outsiders absorb what is not taken here; `_share_out` takes what they cannot."""
+        leavers = {party for block in self._blocks for party in block.owners if _has_left(party)}
+        whole = {party for party in leavers if self._is_release(size, party)}
+        if whole or (leavers and _same(size, sum(map(self._sole_bytes, leavers)))):
+            self._release(now, size, {min(whole, key=lambda one: one.since)} if whole else leavers)
             return
-        if leaving:
-            for party in {party for block in leaving for party in block.owners if _has_left(party)}:
-                party.released_at = now
-            exact = self._exact_blocks(size, leaving_only=True)
-            surest_first = sorted(leaving, key=lambda block: not all(map(_has_left, block.owners)))
-            size -= self._take(size, exact or surest_first)
-        else:
-            suspects = (
-                self._exact_blocks(size, leaving_only=False)
-                or self._emptied_blocks(size)
-                or [block for block in reversed(self._blocks) if block.maybe_outside]
-            )
-            self._suspect_outsider(now, size, suspects)
-            size -= self._take(size, suspects)
-        if size > _STEP_TOLERANCE and not leaving and not self._counted and size <= self.outside:
-            self._outside_steps.append(size)
-        # Outsiders absorb the rest if they can; _share_out takes what they cannot from the blocks.
-
-    def _exact_blocks(self, size: int, *, leaving_only: bool) -> list[_Block]:
-        """The blocks that one party would free, newest first, to make a fall of just this size."""
-        runs = []
-        for party in sorted(self.held, key=lambda party: party.active):
-            if leaving_only and not _has_left(party):
-                continue
-            blocks = self._blocks_of(party)[::-1]
-            sums = accumulate(block.size for block in blocks)
-            whole = [blocks[: end + 1] for end, freed in enumerate(sums) if _same(size, freed)]
-            single = [[block] for block in blocks if _same(size, block.size)]
-            runs += [(party, run) for run in (whole or single)[:1]]
-        if not runs:
-            return []
-        party, chosen = runs[0]
-        if party.active and not _has_left(party):
-            # Twins: either may be the one that freed, so either may own what remains.
-            for _, twin in runs[1:]:
-                for block in twin:
-                    block.owners.add(party)
-        return chosen
-
-    def _emptied_blocks(self, size: int) -> list[_Block]:
-        """The blocks of the party that this fall would leave with just a context."""
-        context = self._context_size or _USUAL_CONTEXT
+        fall = _Fall(size, now)
+        self._falls.append(fall)
+        if self._is_outside_step(size) and size <= self.outside:
+            return
+        emptied = self._emptied_by(size)
+        exact = {party: blocks for party in self.held if (blocks := self._freeing(party, size))}
         outsider_could = size <= self.outside - NOISE
-        remainders = {
-            party: held - size
+        if matching := [party for party in emptied if party in exact] or list(exact):
+            fall.rivals = set(matching)
+            blocks = exact[matching[0]]
+        elif leavers:
+            fall.taken = self._release(now, size, leavers)
+            return
+        elif emptied and not outsider_could:
+            fall.rivals = set(emptied)
+            blocks = self._blocks_of(emptied[0])[::-1]
+        else:
+            blocks = [block for block in reversed(self._blocks) if block.maybe_outside]
+        fall.taken = self._take(size, blocks)
+        # Bytes that came and went while their supposed owners ran on may be an outsider's.
+        doubtful = sum(part + one.size for one, part in fall.taken.items() if one.maybe_outside)
+        if doubtful:
+            self.outside_peak.see(now, self.outside + doubtful, stands=lambda: not fall.explained)
+        fall.by_outsider = bool(doubtful) or (not blocks and outsider_could and not self._counted)
+
+    def _release(self, now: float, size: int, leavers: set[Party]) -> dict[_Block, int]:
+        for party in leavers:
+            party.released_at = now
+        blocks = [block for block in self._blocks if block.owners & leavers]
+        blocks.sort(key=lambda block: (not block.owners <= leavers, block.maybe_outside))
+        return self._take(size, blocks)
+
+    def _is_release(self, size: int, leaver: Party) -> bool:
+        """Whether `size` is all that `leaver` was charged but for what came later."""
+        sums = accumulate(block.size for block in self._blocks_of(leaver))
+        return any(_same(size, freed) for freed in sums)
+
+    def _sole_bytes(self, party: Party) -> int:
+        return sum(block.size for block in self._blocks if block.owners == {party})
+
+    def _freeing(self, party: Party, size: int) -> list[_Block]:
+        """The blocks that `party` would free to make a fall of just this size, if it can."""
+        blocks = self._blocks_of(party)[::-1]
+        sums = list(accumulate(block.size for block in blocks))
+        if not sums or (not _has_left(party) and sums[-1] - size < NOISE):
+            return []  # A context stays for as long as its process.
+        newest = [blocks[: end + 1] for end, freed in enumerate(sums) if _same(size, freed)]
+        single = [[block] for block in blocks if _same(size, block.size)]
+        if self._context_size and _same(sums[-1] - size, self._context_size):
+            return blocks
+        return next(iter(newest + single), [])
+
+    def _emptied_by(self, size: int) -> list[Party]:
+        """The parties that this fall would leave with about a context, likeliest first."""
+        misfits = {
+            party: misfit
             for party, held in self.held.items()
-            if party.count is None
-            and NOISE <= held - size <= LARGEST_CONTEXT
-            and (not outsider_could or not party.active or _same(held - size, context))
+            if party.count is None and (misfit := self._context_misfit(held - size)) is not None
         }
-        if not remainders:
-            return []
-        party = min(remainders, key=lambda one: (one.active, abs(remainders[one] - context)))
-        if len(remainders) == 1 and self.is_measured(party):
-            self._context_size = min(remainders[party], self._context_size or LARGEST_CONTEXT)
-        return self._blocks_of(party)[::-1]
+        return sorted(misfits, key=lambda party: (party.active, misfits[party]))
 
-    def _suspect_outsider(self, now: float, size: int, blocks: list[_Block]) -> None:
-        """Bytes that came and went while their supposed owners ran on may be an outsider's."""
-        doubtful = [block for block in blocks if block.maybe_outside]
-        if freed := min(size, sum(block.size for block in doubtful)):
-            # A trial that frees everything and then ends was no outsider.
-            emptied = [
-                party
-                for block in doubtful
-                for party in block.owners
-                if self.held.get(party, 0) - freed <= LARGEST_CONTEXT
-            ]
-            self.outside_peak.see(
-                now,
-                self.outside + sum(block.size for block in doubtful),
-                stands=lambda: all(party.active and not _has_left(party) for party in emptied),
-                confirmed=lambda: self._outside_steps.append(freed),
-            )
+    def _context_misfit(self, size: int) -> int | None:
+        """How far `size` is from a context's; None if it cannot be one."""
+        if self._context_size is None:
+            return abs(size - _USUAL_CONTEXT) if NOISE <= size <= LARGEST_CONTEXT else None
+        misfit = abs(size - self._context_size)
+        return misfit if misfit <= _CONTEXT_SPREAD and size >= NOISE else None
 
-    def _take(self, size: int, blocks: Iterable[_Block]) -> int:
-        left = size
+    def _settle_falls(self, now: float) -> None:
+        for party in [party for party in self.held if party.just_ended]:
+            party.just_ended = False
+            if party.count is None:
+                self._explain_fall_by(party)
+        for fall in self._falls:
+            if not fall.explained and now - fall.at > COUNTER_LAG:
+                if fall.by_outsider:
+                    self._outside_steps.append(fall.size)
+                for party in fall.rivals if len(fall.rivals) > 1 else ():
+                    party.blurred = True
+        self._falls = [
+            fall for fall in self._falls if not fall.explained and now - fall.at <= COUNTER_LAG
+        ]
+
+    def _explain_fall_by(self, party: Party) -> None:
+        """A trial often frees all but its context just before it ends."""
+        guesses = []
+        for fall in [fall for fall in reversed(self._falls) if not fall.explained]:
+            before = sorted({*self._blocks, *fall.taken}, key=lambda block: block.at)
+            own = [block for block in before if party in block.owners]
+            sums = accumulate(block.size + fall.taken.get(block, 0) for block in own)
+            for count, held in enumerate(sums, start=1):
+                misfit = self._context_misfit(held - fall.size)
+                # Its latest blocks may have been an outsider's all along.
+                if misfit is not None and all(block.maybe_outside for block in own[count:]):
+                    guesses.append((misfit, fall, before, own[:count], own[count:]))
+        if not guesses:
+            return
+        _, fall, self._blocks, own, strangers = min(guesses, key=lambda guess: guess[0])
+        fall.explained = True
+        for block, size in fall.taken.items():
+            block.size += size
+        for block in strangers:
+            block.owners.remove(party)
+            if not block.owners:
+                self._outside_steps.append(block.size)
+        self._take(fall.size, reversed(own))
+        if not _has_left(party) and self.is_measured(party):
+            self._context_size = self._sole_bytes(party)
+
+    def _take(self, size: int, blocks: Iterable[_Block]) -> dict[_Block, int]:
+        taken = {}
         for block in blocks:
-            taken = min(left, block.size)
-            block.size -= taken
-            left -= taken
+            if part := min(size, block.size):
+                taken[block] = part
+                block.size -= part
+                size -= part
         self._drop_empty_blocks()
-        return size - left
+        return taken
 
     def _settle_releases(self, now: float, parties: Sequence[Party]) -> None:
         """What outlasts a party's release was never its own."""
@@ -257,7 +313,9 @@ class CardTotal:
             released = party.released_at is not None and now - party.released_at > _RELEASE_GAP
             if released or now - party.left_at > LONGEST_RELEASE:
                 for block in self._blocks_of(party):
-                    if block.owners == {party} and not block.maybe_outside:
+                    if block.owners == {party} and block.maybe_outside:
+                        self._outside_steps.append(block.size)
+                    elif block.owners == {party}:
                         block.owners |= {
                             other
                             for other in parties
@@ -267,11 +325,10 @@ class CardTotal:
 
     def _read_counters(self, now: float, parties: Sequence[Party]) -> None:
         for party in parties:
-            if party.count is None:
+            if party.count is None or not party.contexts:
                 self._counted.pop(party, None)
                 continue
-            blocks = self._blocks_of(party)
-            own = sum(block.size for block in blocks if len(block.owners) == 1)
+            own = self._sole_bytes(party)
             if party.started_at is None and party.count:
                 party.started_at = now
             if party.context_size is None and _is_starting(party, now):
@@ -296,7 +353,10 @@ class CardTotal:
         blocks = uncounted_blocks()
         holders = {party for block in blocks for party in block.owners}
         excess = max(0, sum(block.size for block in blocks) - self._total)
-        self._take(excess, reversed(blocks))
+        taken = self._take(excess, reversed(blocks))
+        if taken and self._falls:
+            for block, size in taken.items():
+                self._falls[-1].taken[block] = self._falls[-1].taken.get(block, 0) + size
         for party in holders:
             party.blurred = len(holders) > 1 and (party.blurred or excess >= NOISE)
         self.held = {party: 0 for block in self._blocks for party in block.owners}

@@ -18,7 +18,6 @@ class _Sighting:
     at: float
     level: int
     stands: Callable[[], bool]
-    confirmed: Callable[[], None]
 
 
 class OutsiderPeak:
@@ -37,19 +36,11 @@ class OutsiderPeak:
     def lives(self) -> bool:
         return self.value >= NOISE
 
-    def see(
-        self,
-        now: float,
-        level: int,
-        *,
-        stands: Callable[[], bool] = lambda: True,
-        confirmed: Callable[[], None] = lambda: None,
-    ) -> None:
-        self._recent.append(_Sighting(now, level, stands, confirmed))
+    def see(self, now: float, level: int, *, stands: Callable[[], bool] = lambda: True) -> None:
+        self._recent.append(_Sighting(now, level, stands))
         while now - self._recent[0].at > COUNTER_LAG:
             sighting = self._recent.popleft()
             if sighting.stands():
-                sighting.confirmed()
                 while self._peaks and self._peaks[-1][1] <= sighting.level:
                     self._peaks.pop()
                 self._peaks.append((sighting.at, sighting.level))

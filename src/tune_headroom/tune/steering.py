@@ -25,8 +25,10 @@ logger = logging.getLogger(__name__)
 State = Literal["working", "ready", "unavailable"]
 
 _REFUSALS = ("NO_RESOURCES", "INFEASIBLE", "FAILED_TO_COMMIT_RESOURCES")
-_STALE_BOOKS_SECONDS = 0.4  # The cluster hears of a freed share a moment after its node does.
 _GIVE_UP_SECONDS = 30.0
+# A node tells the cluster of freed shares every 0.1 s, so only a lasting refusal is believed.
+_ATTEMPTS = 10
+_BETWEEN_ATTEMPTS = 0.03
 
 # A lambda travels by value, so the worker imports nothing. With max_calls=0 Ray keeps that worker
 # for the next probe, as it otherwise would not after a GPU task.
@@ -53,32 +55,53 @@ class Steering:
         self._state: State = "working"
         self._closed = False
         self._groups: list[PlacementGroup] = []
-        self._lock = threading.Lock()
         self._deadline = time.monotonic() + _GIVE_UP_SECONDS
         # Each step waits on Ray for milliseconds; a poll of Tune's loop can be a hundred away.
-        threading.Thread(target=self._run, name="headroom-steering", daemon=True).start()
+        self._thread = threading.Thread(target=self._run, name="headroom-steering", daemon=True)
+        self._thread.start()
 
     def poll(self) -> State:
         return self._state
 
     def close(self) -> None:
         """Free every placeholder. Safe at any time, and more than once."""
-        with self._lock:
-            self._closed = True
-            while self._groups and ray.is_initialized():
-                remove_placement_group(self._groups.pop())
-            self._state = "unavailable"
+        self._closed = True
+        self._thread.join()
+        self._give_up()
 
     def _run(self) -> None:
         try:
             if self._clear_the_way():
-                with self._lock:
-                    self._state = "unavailable" if self._closed else "ready"
+                self._wait_for_share_to_show()
+                self._state = "ready"
                 return
+        except _ClosedError:
+            pass
         except Exception:
-            if not self._closed:
-                logger.warning("Could not steer a trial to its card.", exc_info=True)
-        self.close()
+            logger.warning("Could not steer a trial to its card.", exc_info=True)
+        self._give_up()
+
+    def _give_up(self) -> None:
+        try:
+            while self._groups and ray.is_initialized():
+                remove_placement_group(self._groups.pop())
+        finally:
+            self._state = "unavailable"
+
+    def _pause(self, seconds: float = 0.0) -> None:
+        time.sleep(seconds)
+        # After a shutdown, any call to Ray would start a new cluster.
+        if self._closed or not ray.is_initialized():
+            raise _ClosedError
+        if time.monotonic() > self._deadline:
+            raise TimeoutError(f"Ray did not answer within {_GIVE_UP_SECONDS:.0f} s.")
+
+    def _wait_for_share_to_show(self) -> None:
+        """A group that is asked for before then is refused, and waits out a retry."""
+        for _ in range(_ATTEMPTS):
+            if ray.available_resources().get("GPU", 0) >= self._gpus:
+                return
+            self._pause(_BETWEEN_ATTEMPTS)
 
     def _clear_the_way(self) -> bool:
         if len(self._wanted) < self._gpus:
@@ -98,7 +121,7 @@ class Steering:
 
     def _block_unwanted(self, size: float, *, hits: int, patient: bool) -> bool:
         """Take shares of `size` until `hits` of them are on wanted cards, and free those."""
-        on_wanted = []
+        on_wanted: list[PlacementGroup] = []
         while len(on_wanted) < hits and (group := self._take(size, patient=patient)):
             if self._is_wanted(group):
                 on_wanted.append(group)
@@ -107,36 +130,40 @@ class Steering:
         return len(on_wanted) == hits
 
     def _take(self, size: float, *, patient: bool) -> PlacementGroup | None:
-        with self._lock:
-            if self._closed:
-                raise _ClosedError
-            group = placement_group(
-                [{"GPU": size}], bundle_label_selector=[{"ray.io/node-id": self._node_id}]
-            )
-            self._groups.append(group)
-        believe_refusal_at = time.monotonic() + (_STALE_BOOKS_SECONDS if patient else 0)
-        while (entry := placement_group_table(group))["state"] in ("PENDING", "PREPARED"):
-            refused = entry["stats"]["scheduling_state"] in _REFUSALS
-            if time.monotonic() > (believe_refusal_at if refused else self._deadline):
-                break
-            time.sleep(0.002)
-        if entry["state"] == "CREATED":
-            return group
-        self._free(group)
+        # Ray would retry a refused group only after up to a second, so ask with a new one.
+        for _ in range(_ATTEMPTS):
+            if (group := self._ask_for(size)) or not patient:
+                return group
+            self._pause(_BETWEEN_ATTEMPTS)
         return None
+
+    def _ask_for(self, size: float) -> PlacementGroup | None:
+        self._pause()
+        group: PlacementGroup = placement_group(
+            [{"GPU": size}], bundle_label_selector=[{"ray.io/node-id": self._node_id}]
+        )
+        self._groups.append(group)
+        while (entry := placement_group_table(group))["state"] != "CREATED":
+            if entry["stats"]["scheduling_state"] in _REFUSALS:
+                self._free(group)
+                return None
+            self._pause(0.002)
+        return group
 
     def _is_wanted(self, group: PlacementGroup) -> bool:
         card = _ask_card.options(
             num_gpus=group.bundle_specs[0]["GPU"],
             scheduling_strategy=PlacementGroupSchedulingStrategy(group, 0),
         ).remote()
-        return ray.get(card, timeout=max(0.0, self._deadline - time.monotonic())) in self._wanted
+        while not ray.wait([card], timeout=0.02)[0]:
+            if self._closed:
+                ray.cancel(card)  # It would wait for ever on a group that is gone.
+            self._pause()
+        return ray.get(card) in self._wanted
 
     def _free(self, group: PlacementGroup) -> None:
-        with self._lock:
-            if group in self._groups:
-                self._groups.remove(group)
-                remove_placement_group(group)
+        self._groups.remove(group)
+        remove_placement_group(group)
 
 
 def _larger_sizes(fraction: float) -> list[float]:
