@@ -171,6 +171,11 @@ class ProcessTrees:
     def members(self, key: str) -> list[psutil.Process]:
         return [gauge.process for gauge in self._gauges(key)]
 
+    def family(self, key: str) -> list[psutil.Process]:
+        """The adopted worker and its descendants, without the processes that were attached."""
+        root = self._trees[key].root.pid if key in self._trees else None
+        return [g.process for g in self._gauges(key) if self._claims[g.pid].through == root]
+
     def pids(self, key: str) -> frozenset[int]:
         return frozenset(gauge.pid for gauge in self._gauges(key))
 

@@ -1,0 +1,251 @@
+"""Which trials start on a node, and when.
+
+An actor is started a little before there is room for its trial, and waits at its gate. The next
+trial in line keeps a reservation in the node's outlook; others pass it only if they leave that be.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from tune_headroom.core.decisions import Decision
+from tune_headroom.core.knowledge import Knowledge
+from tune_headroom.core.ledger import Lease, Node, Spare, Ticket
+from tune_headroom.core.outlook import Fit, Outlook
+from tune_headroom.core.policy import Policy
+from tune_headroom.core.pool import Pool
+from tune_headroom.core.reasons import why_waiting
+from tune_headroom.core.timeline import flat
+from tune_headroom.units import format_bytes
+
+_CLOSE_LOOKS = 12
+"""How many trials that turn out not to fit are examined in one round."""
+
+NewLease = Callable[[Ticket, Node, tuple[Pool, ...], Spare | None], Lease]
+
+
+class Round:
+    """One look at one node."""
+
+    def __init__(
+        self,
+        node: Node,
+        outlook: Outlook,
+        knowledge: Knowledge,
+        policy: Policy,
+        new_lease: NewLease,
+        now: float,
+        *,
+        reuse: bool,
+    ) -> None:
+        self._node = node
+        self._outlook = outlook
+        self._knowledge = knowledge
+        self._policy = policy
+        self._new_lease = new_lease
+        self._now = now
+        self._reuse = reuse
+        self.decisions: list[Decision] = []
+        self.blocked: Decision | None = None
+        """The first trial that has to wait for memory, and why."""
+
+    def run(self, queue: Sequence[Ticket], claimed: Callable[[Ticket], bool]) -> None:
+        """`claimed` tells the trials that are next in line on some other node."""
+        node = self._node
+        node.wanted = {}
+        waiting = [lease for lease in node.leases.values() if not lease.go]
+        for lease in sorted(waiting, key=lambda lease: lease.id):
+            self._place_started(lease)
+        if any(lease.held or "host" in lease.alone for lease in node.leases.values()):
+            return
+        eligible = [t for t in queue if t.lease is None and node.could_run(t.demand)]
+        if self._serve_the_line(t for t in eligible if not claimed(t)):
+            self._backfill(eligible)
+        self._clear_the_way()
+
+    def _place_started(self, lease: Lease) -> None:
+        credit = {pool: self._outlook.holding(lease, pool) for pool in lease.pools}
+        fit = self._outlook.find(lease.ticket, cards=lease.cards, credit=credit)
+        if fit is not None and fit.start == 0 and self._may_go(lease.ticket, fit):
+            self._let_go(lease, fit)
+        else:
+            self._note_wait(lease.ticket, lease.cards)
+        if fit is not None:
+            self._outlook.book(fit, credit)
+
+    def _serve_the_line(self, line: Iterable[Ticket]) -> bool:
+        """Starts trials in order until one must wait. Tells if others may pass that one."""
+        node = self._node
+        for ticket in self._from_the_front(line):
+            if not node.spares and not node.has_slot(ticket.demand):
+                return True
+            if self._start(ticket, in_line=True):
+                continue
+            spares = {p: sum(node.used_by(w, p) for w in node.spares) for p in node.pools}
+            fit = self._outlook.find(ticket, credit=spares)
+            if node.spares and (fit is None or fit.start == 0):
+                self._retire_one(ticket)
+            if node.spares or node.has_slot(ticket.demand):
+                self._note_wait(ticket, None)
+            if fit is None:
+                continue
+            if node.next_in_line is not ticket:
+                node.next_in_line, node.in_line_since, node.overtaken = ticket, self._now, 0
+            self._outlook.book(fit, {pool: spares[pool] for pool in fit.claims})
+            return fit.start > 0 and node.overtaken < self._policy.overtakes
+        return False
+
+    def _from_the_front(self, line: Iterable[Ticket]) -> Iterator[Ticket]:
+        first = self._node.next_in_line
+        if first is not None:
+            yield first
+        refused = 0
+        for ticket in line:
+            if ticket is not first:
+                yield ticket
+                refused += ticket.lease is None
+                if refused > self._policy.read_ahead:
+                    return
+
+    def _backfill(self, tickets: Iterable[Ticket]) -> None:
+        node, looks = self._node, _CLOSE_LOOKS
+        no_slot = set()
+        for ticket in tickets:
+            if ticket.lease or ticket is node.next_in_line or ticket.demand in no_slot:
+                continue
+            spare = self._spare_for(ticket)
+            if spare is None and not node.has_slot(ticket.demand):
+                no_slot.add(ticket.demand)
+                continue
+            credit = node.used_by(spare.worker, node.host) if spare else 0
+            if not self._outlook.could_start_soon(ticket, credit):
+                continue
+            if self._start(ticket, in_line=False):
+                node.overtaken += 1
+            elif not (looks := looks - 1):
+                return
+
+    def _spare_for(self, ticket: Ticket) -> Spare | None:
+        return max(
+            self._spares_for(ticket),
+            key=lambda spare: self._node.used_by(spare.worker, self._node.host),
+            default=None,
+        )
+
+    def _spares_for(self, ticket: Ticket) -> list[Spare]:
+        return [spare for spare in self._node.spares.values() if spare.demand == ticket.demand]
+
+    def _start(self, ticket: Ticket, *, in_line: bool) -> bool:
+        node, outlook = self._node, self._outlook
+        spares = self._spares_for(ticket)
+        for spare in sorted(spares, key=lambda s: -node.used_by(s.worker, node.host)):
+            credit = {pool: node.used_by(spare.worker, pool) for pool in node.pools}
+            fit = outlook.find(ticket, cards=spare.cards, credit=credit)
+            if fit is not None and fit.start == 0 and self._may_go(ticket, fit, spare):
+                self._let_go(self._lease(ticket, fit, spare), fit)
+                outlook.book(fit, credit)
+                return True
+        if not node.has_slot(ticket.demand) or (spares and not node.cards):
+            return False
+
+        # An actor that will be reused is soon free, and cheaper to wait for than a new one.
+        ahead = not self._reuse or self._knowledge.timer.typical is None
+        fit = outlook.find(ticket)
+        now = fit is not None and fit.start == 0 and self._may_go(ticket, fit)
+        ahead = ahead and any(lease.go for lease in node.leases.values())
+        if fit is None or not (now or (ahead and self._may_wait_at_gate(fit, in_line=in_line))):
+            return False
+        lease = self._lease(ticket, fit, None)
+        if now:
+            self._let_go(lease, fit)
+        outlook.timelines[node.host].take(flat(self._knowledge.timer.base))
+        outlook.book(fit, {node.host: self._knowledge.timer.base})
+        return True
+
+    def _may_wait_at_gate(self, fit: Fit, *, in_line: bool) -> bool:
+        node, base = self._node, self._knowledge.timer.base
+        timeline = self._outlook.timelines[node.host]
+        if timeline.free[: max(fit.start, 1)].min() < base:
+            return False
+        if 0 < fit.start <= self._outlook.startup:
+            return True
+        waiting = sum(not lease.go for lease in node.leases.values())
+        return in_line and (waiting + 1) * base <= self._policy.warm_share * timeline.usable
+
+    def _may_go(self, ticket: Ticket, fit: Fit, spare: Spare | None = None) -> bool:
+        others = [lease for lease in self._node.leases.values() if lease.ticket is not ticket]
+        for pool, claim in fit.claims.items():
+            sharing = [lease for lease in others if pool in lease.pools]
+            if self._outlook.is_whole(ticket, pool, claim):
+                idle = [s for s in self._node.spares.values() if s is not spare]
+                if any(lease.go or pool.kind == "host" for lease in sharing) or any(
+                    self._node.used_by(s.worker, pool) for s in idle
+                ):
+                    return False
+            if any(lease.held or pool.kind in lease.alone for lease in sharing):
+                return False
+            if pool.rebound and any(lease.go for lease in sharing) and claim > pool.usable():
+                return False
+            if pool.reading.solo_start and any(
+                lease.go and not lease.reports and not lease.most_charged.get(pool.kind)
+                for lease in sharing
+            ):
+                return False
+        return True
+
+    def _lease(self, ticket: Ticket, fit: Fit, spare: Spare | None) -> Lease:
+        if self._node.next_in_line is ticket:
+            self._node.next_in_line = None
+        lease = self._new_lease(ticket, self._node, fit.cards, spare)
+        reason = "its turn is near" if spare is None else "an idle actor can be reused"
+        held = self._outlook.holding(lease, self._node.host)
+        self.decisions.append(Decision("start", ticket.trial, reason, held, self._node.host.id))
+        return lease
+
+    def _let_go(self, lease: Lease, fit: Fit) -> None:
+        lease.go, lease.cards = True, fit.cards
+        lease.duration = self._knowledge.timer.duration(lease.ticket)
+        lease.upfront = int(fit.profiles[self._node.host][0])
+        for pool, claim in fit.claims.items():
+            lease.granted[pool.kind] = lease.claims[pool.kind] = claim
+            if self._outlook.is_whole(lease.ticket, pool, claim):
+                lease.alone |= {pool.kind}
+            free = self._outlook.timelines[pool].free[0]
+            reason = f"{format_bytes(claim)} reserved, of {format_bytes(max(free, 0))} unreserved"
+            if pool.kind in lease.alone:
+                reason = "it runs alone, after failing for memory"
+            self.decisions.append(Decision("admit", lease.ticket.trial, reason, claim, pool.id))
+
+    def _note_wait(self, ticket: Ticket, cards: tuple[Pool, ...] | None) -> None:
+        if self.blocked is None:
+            self.blocked = why_waiting(ticket, self._node, cards, self._outlook, self._knowledge)
+            if self.blocked.pool is not None:
+                self._node.wanted = {self.blocked.pool: self.blocked.bytes}
+
+    def _retire_one(self, ticket: Ticket) -> None:
+        node = self._node
+        spare = min(
+            node.spares.values(),
+            key=lambda s: (s.demand == ticket.demand, -node.used_by(s.worker, node.host)),
+        )
+        held = node.used_by(spare.worker, node.host)
+        reason = f"its idle actor is in the way of {ticket.trial}"
+        self.decisions.append(
+            Decision("retire", spare.trial, reason, held, node.host.id, spare.worker)
+        )
+
+    def _clear_the_way(self) -> None:
+        """With nothing running, actors at their gates must not keep each other out."""
+        node = self._node
+        if not node.leases or any(lease.go for lease in node.leases.values()):
+            return
+        first, *others = sorted(node.leases.values(), key=lambda lease: lease.id)
+        if node.spares:
+            self._retire_one(first.ticket)
+        stuck = any(self._outlook.claim(first.ticket, pool) is None for pool in first.pools)
+        if not stuck and self._outlook.releasing:
+            return
+        for lease in [first] if stuck else others:
+            held = node.used_by(lease.worker, node.host)
+            reason = "it cannot run yet, and its actor holds memory"
+            self.decisions.append(
+                Decision("withdraw", lease.ticket.trial, reason, held, node.host.id)
+            )

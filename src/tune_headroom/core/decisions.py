@@ -1,0 +1,33 @@
+"""What the core tells its caller to do, or to record."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Action = Literal[
+    # To be carried out.
+    "start",
+    "withdraw",
+    "retire",
+    "decline",
+    "requeue",
+    "too_large",
+    # Only to be recorded: the node carries these out.
+    "admit",
+    "wait",
+    "hold",
+    "release",
+    "pause",
+    "evict",
+    "terminate",
+    "leak",
+]
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    action: Action
+    trial: str
+    reason: str
+    bytes: int
+    pool: str | None = None
+    worker: int | None = None

@@ -1,0 +1,216 @@
+"""One node's pools over the time to come, and where a trial would fit into them."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from tune_headroom.core.knowledge import Knowledge
+from tune_headroom.core.ledger import Lease, Node, Ticket
+from tune_headroom.core.pool import Pool
+from tune_headroom.core.readings import Kind
+from tune_headroom.core.timeline import (
+    COLUMNS,
+    COLUMNS_PER_TRIAL,
+    Mask,
+    Profile,
+    Timeline,
+    flat,
+    rising,
+)
+
+WHOLE = 0.98
+"""A claim on a whole pool leaves this much for what ended trials are slow to give back."""
+RELEASE_S = 0.3
+_LINGERING_S = 2.0
+
+
+@dataclass(frozen=True, slots=True)
+class Fit:
+    """Where and when a trial could run."""
+
+    start: int
+    claims: Mapping[Pool, int]
+    profiles: Mapping[Pool, Profile]
+
+    @property
+    def cards(self) -> tuple[Pool, ...]:
+        return tuple(pool for pool in self.claims if pool.kind == "gpu")
+
+
+class Outlook:
+    def __init__(
+        self,
+        node: Node,
+        knowledge: Knowledge,
+        largest: Mapping[Kind, int],
+        now: float,
+        *,
+        impatient: bool,
+    ) -> None:
+        self._node = node
+        self._knowledge = knowledge
+        self._largest = largest
+        self._now = now
+        self._impatient = impatient
+        timer = knowledge.timer
+        known = [lease.duration for lease in node.leases.values() if lease.duration]
+        self._column_s = (timer.typical or max(known, default=math.inf)) / COLUMNS_PER_TRIAL
+        self.startup = min(round(timer.startup / self._column_s), COLUMNS // 2)
+        """Columns until an actor that is asked for now is at its gate."""
+        self.releasing = False
+        """Trials that have just ended are giving memory back."""
+        lone = not any(lease.go for lease in node.leases.values())
+        self.timelines = {pool: Timeline(pool.usable(lone=lone)) for pool in node.pools}
+        for pool, timeline in self.timelines.items():
+            self._charge(pool, timeline)
+
+    def _columns(self, seconds: float | None) -> int:
+        if seconds is None or self._column_s == math.inf:
+            return COLUMNS
+        return math.ceil((seconds + RELEASE_S) / self._column_s)
+
+    def _charge(self, pool: Pool, timeline: Timeline) -> None:
+        node = self._node
+        for worker, count in node.leftovers(pool).items():
+            _, ended_at = node.ended.get(worker, ("", -math.inf))
+            fresh = self._now - ended_at < _LINGERING_S
+            self.releasing |= fresh
+            timeline.take(flat(count, min(self._columns(0), COLUMNS - 1) if fresh else COLUMNS))
+        for worker in node.spares:
+            timeline.take(flat(node.used_by(worker, pool)))
+        doubt = 0
+        for lease in node.leases.values():
+            if not lease.go or pool not in lease.pools:
+                timeline.take(flat(self.holding(lease, pool)))
+                continue
+            profile = self._running(lease, pool)
+            # Those that the next in line found running will be gone in the end.
+            timeline.take(profile[:-1] if self._is_senior(lease, profile) else profile)
+            doubt = max(doubt, lease.doubts.get(pool.kind, 0))
+        # Room for any one trial to grow is enough for all of them to, one after another.
+        timeline.take(flat(doubt, COLUMNS - 1))
+
+    def _is_senior(self, lease: Lease, profile: Profile) -> bool:
+        node = self._node
+        before = node.next_in_line is None or lease.created_at <= node.in_line_since
+        return before and len(profile) == COLUMNS
+
+    def holding(self, lease: Lease, pool: Pool) -> int:
+        """What a lease's actor holds, or will by the time it is at its gate."""
+        used = self._node.used_by(lease.worker, pool)
+        starting = pool.kind == "host" and lease.phase == "starting" and not lease.reused
+        return max(used, self._knowledge.timer.base) if starting else used
+
+    def _running(self, lease: Lease, pool: Pool) -> Profile:
+        used = self.holding(lease, pool)
+        claim = max(lease.claims.get(pool.kind, 0), used)
+        if pool.kind in lease.alone:
+            return flat(max(self.timelines[pool].usable, claim), self._remaining(lease))
+        profile = self._profile(pool, claim, lease.duration, lease.worked, self._remaining(lease))
+        return np.maximum(profile, max(used, min(lease.peak(pool.kind), claim)))
+
+    def _remaining(self, lease: Lease) -> int:
+        if lease.duration is None:
+            return COLUMNS
+        starting = self.startup if lease.phase == "starting" and not lease.reused else 0
+        return self._columns(lease.duration - lease.worked) + starting
+
+    def _profile(
+        self, pool: Pool, claim: int, duration: float | None, worked: float, columns: int
+    ) -> Profile:
+        shape = self._knowledge.sizers[pool.kind].growth.shape
+        if not pool.policy.guarded or not duration or shape[0] >= 1:
+            return flat(claim, columns)
+        base = min(self._knowledge.timer.base, claim)
+        return rising(base, claim, shape, worked / duration, self._column_s / duration, columns)
+
+    def claim(self, ticket: Ticket, pool: Pool) -> int | None:
+        """None if the trial had better wait for a larger pool, or for outsiders to leave."""
+        sizer, usable = self._knowledge.sizers[pool.kind], self.timelines[pool].usable
+        base = self._knowledge.timer.base if pool.kind == "host" else 0
+        claim = max(sizer.claim(ticket, usable), base)
+        larger_exists = self._largest[pool.kind] > 1.05 * pool.capacity
+        if claim < usable * WHOLE or not (larger_exists or pool.crowded):
+            return min(claim, int(usable * WHOLE)) if usable > 0 else None
+        size = sizer.size(ticket)
+        guess = base if self._impatient else max(base, pool.capacity // 4)
+        floor = ticket.record.floors.get(pool.kind, 0)
+        wanted = max(guess if size is None else size.expected, floor, 1)
+        return None if wanted > usable else min(claim, int(usable * WHOLE))
+
+    def could_start_soon(self, ticket: Ticket, credit: int) -> bool:
+        """A quick test that turns most of a long queue away."""
+        host, timeline = self._node.host, self.timelines[self._node.host]
+        claim = self.claim(ticket, host)
+        lent = self._knowledge.sizers["host"].growth.shape[0]
+        if claim is None or claim * lent > timeline.free[: self.startup + 1].max() + credit:
+            return False
+        return not self._cards_needed(ticket) or any(
+            (claim := self.claim(ticket, card)) is not None
+            and (credit > 0 or claim <= self.timelines[card].free[: self.startup + 1].max())
+            for card in self._node.cards.values()
+        )
+
+    def _cards_needed(self, ticket: Ticket) -> int:
+        return self._knowledge.card_count(ticket) if self._node.cards else 0
+
+    def find(
+        self,
+        ticket: Ticket,
+        *,
+        cards: tuple[Pool, ...] | None = None,
+        credit: Mapping[Pool, int] | None = None,
+        earliest: int = 0,
+    ) -> Fit | None:
+        """The first fit for a trial, on `cards` if given, that takes over the bytes in `credit`."""
+        count = self._cards_needed(ticket)
+        duration = self._knowledge.timer.duration(ticket)
+        claims: dict[Pool, int] = {}
+        profiles: dict[Pool, Profile] = {}
+        starts: dict[Pool, Mask] = {}
+        for pool in (self._node.host, *(cards or self._open_cards(ticket) if count else ())):
+            claim = self.claim(ticket, pool)
+            if claim is not None:
+                claims[pool] = claim
+                profiles[pool] = self._profile(pool, claim, duration, 0, self._columns(duration))
+                if self.is_whole(ticket, pool, claim):
+                    profiles[pool] = flat(claim, len(profiles[pool]))
+                extra = credit.get(pool, 0) if credit else 0
+                starts[pool] = self.timelines[pool].starts(profiles[pool] - extra)
+        host = starts.pop(self._node.host, None)
+        if host is None or len(starts) < count:
+            return None
+        possible = host & (np.sum(list(starts.values()), axis=0) >= count)
+        possible[:earliest] = False
+        if not possible.any():
+            return None
+        start = int(possible.argmax())
+        open_then = sorted((card for card in starts if starts[card][start]), key=self._preference)
+        chosen = [self._node.host, *open_then[:count]]
+        return Fit(start, {p: claims[p] for p in chosen}, {p: profiles[p] for p in chosen})
+
+    def is_whole(self, ticket: Ticket, pool: Pool, claim: int) -> bool:
+        """Whether the trial is to have the pool to itself until it ends."""
+        return bool(ticket.record.failures) and claim >= int(self.timelines[pool].usable * WHOLE)
+
+    def _open_cards(self, ticket: Ticket) -> list[Pool]:
+        cards = list(self._node.cards.values())
+        if not ticket.demand.gpus:
+            return cards[:1]
+        return [
+            card
+            for card in cards
+            if card.unavailable_until <= self._now and self._node.has_share(card, ticket.demand)
+        ]
+
+    def _preference(self, card: Pool) -> tuple[bool, float]:
+        return bool(card.neighbours or card.rebound), -self.timelines[card].free[0]
+
+    def book(self, fit: Fit, credit: Mapping[Pool, int] | None = None) -> None:
+        """Reserves a fit. The bytes in `credit` are already charged, and count towards it."""
+        for pool, profile in fit.profiles.items():
+            timeline, held = self.timelines[pool], credit.get(pool, 0) if credit else 0
+            timeline.free[fit.start :] += held
+            timeline.take(np.maximum(profile, held), fit.start)

@@ -1,0 +1,354 @@
+"""The driver's side of the core: events go in, and decisions with reasons come out."""
+
+import itertools
+import math
+from collections import deque
+from collections.abc import Iterator, Mapping
+
+from tune_headroom.core import recovery, tracking
+from tune_headroom.core.admission import Round
+from tune_headroom.core.decisions import Decision
+from tune_headroom.core.knowledge import Knowledge, Lesson
+from tune_headroom.core.ledger import Demand, Lease, Node, Record, Spare, Ticket
+from tune_headroom.core.oom import OutOfMemory
+from tune_headroom.core.outlook import Outlook
+from tune_headroom.core.policy import Policy
+from tune_headroom.core.pool import Pool
+from tune_headroom.core.readings import KINDS, Kind, NodeReading, Orders
+from tune_headroom.estimate import Settings
+from tune_headroom.units import MiB, format_bytes
+
+FRESH_S = 1.5
+"""Nothing is admitted on a reading older than this."""
+_PATIENCE_S = 30.0
+_RISING_FLOOR = 16 * MiB
+
+
+class Planner:
+    def __init__(
+        self,
+        policy: Policy | None = None,
+        *,
+        reorder: bool = True,
+        reuse: bool = False,
+        enforce: bool = True,
+    ) -> None:
+        """With `reorder`, large trials go first once memory is scarce."""
+        self.policy = policy or Policy()
+        self.knowledge = Knowledge(self.policy)
+        self.nodes: dict[str, Node] = {}
+        self.tickets: dict[str, Ticket] = {}
+        self.blocked: dict[str, Decision] = {}
+        """By node, the first trial that waits for memory there."""
+        self.may_yet_come: dict[Kind, int] = {}
+        """The capacity of the largest pool that an autoscaler could still add."""
+        self.cautious = False
+        """Run one trial to a node, and consult no estimate."""
+        self._reorder = reorder
+        self._reuse = reuse
+        self._enforce = enforce
+        self._queue: dict[str, Ticket] = {}
+        self._order: list[Ticket] | None = None
+        self._order_version: tuple[int, ...] = ()
+        self._scarce = False
+        self._dirty: dict[str, None] = {}
+        self._positions = itertools.count()
+        self._issued = 0
+        self._too_large: deque[tuple[str, Kind]] = deque(maxlen=32)
+        self._active_at: float | None = None
+        self._ended_at: float | None = None
+        self._pending: list[Decision] = []
+        self._told: dict[str, tuple[str, str | None]] = {}
+
+    # Events
+
+    def enqueue(
+        self,
+        trial: str,
+        settings: Settings,
+        demand: Demand,
+        now: float,
+        *,
+        hints: Mapping[Kind, int] | None = None,
+        record: Record | None = None,
+        iteration: int = 0,
+    ) -> Ticket:
+        """A trial wants to run: for the first time, or again with its config as it now is."""
+        ticket = self.tickets.get(trial) or Ticket(trial, demand, next(self._positions), now)
+        ticket.demand, ticket.queued_at, ticket.iteration = demand, now, iteration
+        ticket.record = record or ticket.record
+        if ticket.settings != settings or trial not in self.tickets:
+            if trial in self.tickets:
+                ticket.record.forget_sizes()
+            if not self.cautious:
+                self.knowledge.add(trial, settings, hints or {})
+            ticket.settings, ticket.hints = settings, dict(hints or {})
+        self.tickets[trial] = self._queue[trial] = ticket
+        self._queue_changed()
+        return ticket
+
+    def read(
+        self, node_id: str, resources: Mapping[str, float], reading: NodeReading, now: float
+    ) -> None:
+        if node_id not in self.nodes:
+            host = Pool(reading.pools[0], self.policy.pools["host"], now)
+            self.nodes[node_id] = Node(node_id, resources, host)
+        node = self.nodes[node_id]
+        self._pending += tracking.absorb(node, reading, self.knowledge, self.policy, now)
+        if not self.cautious:
+            for lease in node.leases.values():
+                if lease.phase == "running":
+                    self.knowledge.review(lease)
+        self._dirty[node_id] = None
+
+    def lose_node(self, node_id: str) -> None:
+        """Its leases stay until their trials are seen to fail."""
+        self.nodes.pop(node_id, None)
+        self.blocked.pop(node_id, None)
+        self._dirty.pop(node_id, None)
+
+    def progressed(
+        self, lease: Lease, worked: float, peaks: Mapping[Kind, int], now: float, *, is_report: bool
+    ) -> None:
+        """The trial itself has told of its peaks: in a report, or as its function returned."""
+        tracking.note_running(lease, worked, now)
+        tracking.measure(lease, peaks)
+        if is_report:
+            lease.reports += 1
+            lease.worked_at_report = worked
+            for trace in lease.traces.values():
+                trace.report(lease.reports)
+
+    def judge(
+        self, lease: Lease, error: OutOfMemory | None, *, died: bool, now: float
+    ) -> Decision | None:
+        """What to do about a failure, or None if it is the user's own. `end` must follow."""
+        verdict = recovery.judge(
+            lease, error, died=died, largest=self.largest(), policy=self.policy, now=now
+        )
+        if verdict is not None and verdict.action == "too_large" and verdict.pool is not None:
+            kind = next(pool.kind for pool in lease.pools if pool.id == verdict.pool)
+            self._too_large.append((verdict.trial, kind))
+        return verdict
+
+    def end(self, lease: Lease, now: float) -> None:
+        """An attempt is over. Its memory stays charged until readings show it back."""
+        node, ticket = lease.node, lease.ticket
+        del node.leases[lease.id]
+        node.ended[lease.worker] = (ticket.trial, now)
+        ticket.lease = None
+        if lease.phase != "running":
+            ticket.waited += now - ticket.queued_at
+        self._active_at = self._ended_at = now
+        self._touch(node)
+
+    def conclude(self, lease: Lease, *, complete: bool, failed: bool) -> Lesson:
+        """Learns from an attempt that is over."""
+        if self.cautious or not lease.go:
+            return Lesson()
+        return self.knowledge.conclude(lease, complete=complete, failed=failed)
+
+    def keep_actor(self, lease: Lease) -> bool:
+        """Offers the actor of a lease that has ended for reuse. Tells if it was taken."""
+        node = lease.node
+        floors = node.floors.get(lease.worker, [])
+        rises = [after - before for before, after in itertools.pairwise(floors)]
+        if len(rises) >= 3 and min(rises[-3:]) > _RISING_FLOOR:
+            reason = f"its actor keeps more after each trial, now {format_bytes(floors[-1])}"
+            self._pending.append(Decision("leak", lease.ticket.trial, reason, floors[-1]))
+            return False
+        if lease.held or lease.evicted or node.id not in self.nodes:
+            return False
+        ticket = lease.ticket
+        node.spares[lease.worker] = Spare(lease.worker, ticket.trial, ticket.demand, lease.cards)
+        return True
+
+    def drop_actor(self, worker: int, now: float) -> None:
+        for node in self.nodes.values():
+            if spare := node.spares.pop(worker, None):
+                node.ended[worker] = (spare.trial, now)
+
+    def dequeue(self, trial: str) -> None:
+        """A trial no longer waits, for now."""
+        ticket = self._queue.pop(trial, None)
+        if ticket is not None:
+            self._order = None
+            for node in self.nodes.values():
+                if node.next_in_line is ticket:
+                    node.next_in_line = None
+
+    def forget(self, trial: str) -> None:
+        """A trial has ended for good."""
+        self.dequeue(trial)
+        known = self.tickets.pop(trial, None) is not None
+        if known and not self.cautious and all(trial != large for large, _ in self._too_large):
+            self.knowledge.retire(trial)
+
+    # Decisions
+
+    def plan(self, now: float) -> list[Decision]:
+        if self._active_at is None or any(node.leases for node in self.nodes.values()):
+            self._active_at = now
+        dirty, self._dirty = self._dirty, {}
+        largest = self.largest() if dirty else {}
+        for node in (self.nodes[node_id] for node_id in dirty):
+            if now - node.read_at <= FRESH_S:
+                self._plan_node(node, largest, now)
+        decisions, self._pending = self._pending, []
+        return decisions
+
+    def _plan_node(self, node: Node, largest: Mapping[Kind, int], now: float) -> None:
+        at_gate = any(not lease.go for lease in node.leases.values())
+        queue = self._ordered() if node.busy_until <= now else []
+        demands = {ticket.demand for ticket in queue}
+        if not at_gate and not any(node.spares or node.has_slot(demand) for demand in demands):
+            self.blocked.pop(node.id, None)
+            node.wanted = {}
+            return
+        if self.cautious or not self._enforce:
+            self._plan_blindly(node, queue, now)
+            return
+        impatient = now - (self._active_at or now) > _PATIENCE_S
+        round_ = Round(
+            node,
+            Outlook(node, self.knowledge, largest, now, impatient=impatient),
+            self.knowledge,
+            self.policy,
+            lambda ticket, node, cards, spare: self._new_lease(ticket, node, cards, spare, now),
+            now,
+            reuse=self._reuse,
+        )
+        elsewhere = {other.next_in_line for other in self.nodes.values() if other is not node}
+        round_.run(queue, elsewhere.__contains__)
+        self._pending += round_.decisions
+        self._note_blockage(node, round_.blocked)
+
+    def _plan_blindly(self, node: Node, queue: list[Ticket], now: float) -> None:
+        """Without estimates: one trial at a time, or when only observing, as many as Ray allows."""
+        for lease in node.leases.values():
+            lease.go = lease.go or not any(other.go for other in node.leases.values())
+        for ticket in queue:
+            if self._enforce and (node.leases or node.host.crowded):
+                return
+            spares = (spare for spare in node.spares.values() if spare.demand == ticket.demand)
+            spare = next(spares, None)
+            if node.could_run(ticket.demand) and (spare or node.has_slot(ticket.demand)):
+                lease = self._new_lease(ticket, node, spare.cards if spare else (), spare, now)
+                lease.go, lease.alone = True, frozenset(KINDS if self._enforce else ())
+                self._pending.append(Decision("start", ticket.trial, "sizes are not consulted", 0))
+        for spare in node.spares.values() if self._queue else ():
+            reason = "no waiting trial can use its idle actor"
+            self._pending.append(Decision("retire", spare.trial, reason, 0, worker=spare.worker))
+
+    def _note_blockage(self, node: Node, blocked: Decision | None) -> None:
+        if blocked is None:
+            self.blocked.pop(node.id, None)
+            return
+        self.blocked[node.id] = blocked
+        if not self._scarce and self.knowledge.sizers["host"].estimator.evidence:
+            self._scarce, self._order = True, None
+        if self._told.get(node.id) != (blocked.trial, blocked.pool):
+            self._told[node.id] = (blocked.trial, blocked.pool)
+            self._pending.append(blocked)
+
+    def _new_lease(
+        self, ticket: Ticket, node: Node, cards: tuple[Pool, ...], spare: Spare | None, now: float
+    ) -> Lease:
+        self._issued = serial = self._issued + 1
+        lease = Lease(serial, ticket, node, spare.worker if spare else serial, cards, now)
+        if spare is not None:
+            del node.spares[spare.worker]
+        node.leases[serial] = ticket.lease = lease
+        self.dequeue(ticket.trial)
+        return lease
+
+    def _ordered(self) -> list[Ticket]:
+        if self.cautious or not self._enforce:
+            return list(self._queue.values())
+        if self._order is None or self._order_version != self.knowledge.version:
+            tickets = sorted(self._queue.values(), key=lambda ticket: ticket.position)
+            tickets = [t for t in tickets[: self.policy.read_ahead] if not self._declined(t)]
+            self.knowledge.prepare(tickets)
+            if self._reorder and self._scarce:
+                tickets.sort(key=self._urgency)
+            self._order, self._order_version = tickets, self.knowledge.version
+        return self._order
+
+    def _urgency(self, ticket: Ticket) -> tuple[bool, float]:
+        """Those that have run go on first; then the largest, which pack badly at the end."""
+        kind: Kind = "gpu" if self.knowledge.card_count(ticket) else "host"
+        size = self.knowledge.sizers[kind].size(ticket)
+        area = size.expected * (self.knowledge.timer.duration(ticket) or 1.0) if size else 0.0
+        return not ticket.record.failures, -area
+
+    def _declined(self, ticket: Ticket) -> bool:
+        for trial, kind in self._too_large:
+            if self.knowledge.sizers[kind].estimator.at_least_as_large(ticket.trial, trial):
+                reason = f"it is at least as large as {trial}, which was too large"
+                self._pending.append(
+                    Decision("decline", ticket.trial, reason, self.largest()[kind])
+                )
+                self.dequeue(ticket.trial)
+                return True
+        return False
+
+    def largest(self) -> dict[Kind, int]:
+        largest = {kind: self.may_yet_come.get(kind, 0) for kind in KINDS}
+        for node in self.nodes.values():
+            for pool in node.pools:
+                largest[pool.kind] = max(largest[pool.kind], pool.capacity)
+        return largest
+
+    def _queue_changed(self) -> None:
+        self._order = None
+        for node in self.nodes.values():
+            if node.next_in_line is None:
+                self._touch(node)
+
+    def _touch(self, node: Node) -> None:
+        if node.id in self.nodes:
+            self._dirty[node.id] = None
+
+    # Questions
+
+    def orders(self, node_id: str) -> Orders:
+        node = self.nodes.get(node_id)
+        return Orders() if node is None else tracking.orders(node, self._issued)
+
+    @property
+    def queued(self) -> int:
+        return len(self._queue)
+
+    def leases(self) -> Iterator[Lease]:
+        return (lease for node in self.nodes.values() for lease in node.leases.values())
+
+    def waiting(self) -> list[str]:
+        return [*(lease.ticket.trial for lease in self.leases() if not lease.go), *self._queue]
+
+    def in_flux(self, now: float) -> bool:
+        """Whether memory is changing hands, so that readings are worth having often."""
+        just_now = self._ended_at is not None and now - self._ended_at < 1.0
+        return just_now or any(lease.go and lease.phase != "running" for lease in self.leases())
+
+    def wants_suggestion(self) -> bool:
+        """Whether to ask a searcher that learns from results for another trial now."""
+        at_gate = sum(not lease.go for lease in self.leases())
+        ahead = len(self._queue) + at_gate
+        if not self._queue:
+            return ahead < self.policy.suggestions_ahead
+        return ahead <= self.policy.suggestions_ahead and self._room_is_idle()
+
+    def _room_is_idle(self) -> bool:
+        """A trial of the usual size could pass the one that waits."""
+        for node_id, blocked in self.blocked.items():
+            node = self.nodes[node_id]
+            for pool in (pool for pool in node.pools if pool.id == blocked.pool):
+                reserved = sum(
+                    lease.claims.get(pool.kind, 0)
+                    for lease in node.leases.values()
+                    if pool in lease.pools
+                )
+                typical = self.knowledge.sizers[pool.kind].typical or math.inf
+                if pool.usable() - reserved >= typical:
+                    return True
+        return False

@@ -1,0 +1,105 @@
+"""A pool as the driver sees it: its last reading, and how much of it outsiders have taken."""
+
+from collections import deque
+
+from tune_headroom.core.holder import Holder
+from tune_headroom.core.policy import PoolPolicy
+from tune_headroom.core.readings import PoolReading
+from tune_headroom.units import GiB, MiB
+
+_RECENT_S = 3.0
+_SETTLING_S = 5.0
+_UNNAMED_LOSS_KEPT_S = 600.0
+
+
+class Pool:
+    def __init__(self, reading: PoolReading, policy: PoolPolicy, now: float) -> None:
+        self.id = reading.id
+        self.kind = reading.kind
+        self.policy = policy
+        self.reading = reading
+        self.capacity = reading.room
+        """What the sweep would have with the pool to itself."""
+        self.neighbours: list[Holder] = []
+        """The outsiders who account for the gap between room and capacity."""
+        self.unavailable_until = 0.0
+        """Ray has given this card to someone else."""
+        self._first_seen = now
+        self._at_first = {holder.pid: holder.used for holder in reading.outsiders}
+        self._best: tuple[float, int] = (now, 0)
+        self._recent: deque[tuple[float, int, int]] = deque()
+        self.update(reading, 0, now)
+
+    def update(self, reading: PoolReading, driver: int, now: float) -> None:
+        if reading.limit != self.reading.limit:
+            self._best = (now, 0)
+        self.reading = reading
+        room = reading.free + reading.ours
+        taken = [(holder, self._taken_by(holder, room)) for holder in reading.outsiders]
+        self.neighbours = [holder for holder, count in taken if count > 0]
+        named = room + sum(count for _, count in taken)
+        self.capacity = reading.capped(max(named, self._before_unnamed_loss(room, driver, now)))
+
+        least_room = reading.room if reading.least_room is None else reading.least_room
+        least = reading.headroom if reading.least_headroom is None else reading.least_headroom
+        self._recent.append((now, least_room, least))
+        while self._recent[0][0] < now - _RECENT_S:
+            self._recent.popleft()
+
+    def _taken_by(self, holder: Holder, room: int) -> int:
+        """A desktop's or a server's standing programs never leave, so no trial waits for them."""
+        share = holder.used / max(room + holder.used, 1)
+        if share >= self.policy.neighbour_share or (share >= 0.1 and holder.used >= GiB):
+            return holder.used
+        gained = holder.used - self._at_first.get(holder.pid, 0)
+        return gained if gained > 0.05 * room else 0
+
+    def _before_unnamed_loss(self, room: int, driver: int, now: float) -> int:
+        """Room can also go to what no process owns, such as a file on tmpfs."""
+        seen_at, best = self._best
+        if now - self._first_seen < _SETTLING_S:
+            return room
+        if room + driver >= best or now - seen_at > _UNNAMED_LOSS_KEPT_S:
+            self._best = (now, room + driver)
+            return room
+        return best - driver if room < 0.75 * (best - driver) else room
+
+    @property
+    def room(self) -> int:
+        return self.reading.room
+
+    @property
+    def reserve(self) -> int:
+        """A reserve as large as the room would keep even a lone trial out."""
+        return min(self.reading.reserve, int(0.9 * max(self.room, 0)))
+
+    @property
+    def rebound(self) -> int:
+        """What outsiders have given back lately, and may want again."""
+        return sum(max(holder.recent_peak - holder.used, 0) for holder in self.reading.outsiders)
+
+    def usable(self, *, lone: bool = False) -> int:
+        """What reservations may add up to.
+
+        One trial may run in an outsider's gap where the guard can evict it in time.
+        """
+        reading = self.reading
+        spoken_for = reading.promised + (0 if lone and self.policy.guarded else self.rebound)
+        return max(reading.capped(reading.free + reading.ours - spoken_for) - self.reserve, 0)
+
+    def is_whole(self, room: int) -> bool:
+        """Whether `room` is the pool's capacity, give or take the noise in a reading."""
+        noise = 0 if self.capacity == self.reading.cap else 32 * MiB
+        return room >= 0.95 * self.capacity - noise
+
+    @property
+    def crowded(self) -> bool:
+        return not self.is_whole(self.usable(lone=True) + self.reserve)
+
+    @property
+    def recent_room(self) -> int:
+        return min(room for _, room, _ in self._recent)
+
+    @property
+    def recently_tight(self) -> bool:
+        return min(headroom for _, _, headroom in self._recent) < self.reading.reserve // 2

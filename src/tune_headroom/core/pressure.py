@@ -1,0 +1,186 @@
+"""The guard's rules: who is held as a host's limit nears, and who is evicted at it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from tune_headroom.units import MiB, format_bytes
+
+SUSPENSION_S = 8.0
+"""Ray takes a worker for dead that is silent much longer, so each then gets a moment to run."""
+_REACTION_S = 0.06
+"""From one look at the memory until a signal sent after the next has taken effect."""
+_PATIENCE_S = 15.0
+
+
+@dataclass(frozen=True, slots=True)
+class Occupant:
+    lease: int
+    used: int
+    claim: int
+    rank: float
+    work: float
+    """Seconds that an eviction would throw away."""
+    worth: float = 1.0
+    at_gate: bool = False
+    started: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Pressure:
+    headroom: int
+    reserve: int
+    returning: int = 0
+    """Held by workers that have ended."""
+    dying: int = 0
+    """The part of that which is back within moments."""
+    crowded: bool = False
+    harmless: bool = False
+    """The nearest limit is the user's own, and nothing is killed at it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Remedy:
+    action: Literal["hold", "suspend", "resume", "release", "pause", "evict"]
+    lease: int
+    reason: str = ""
+
+
+@dataclass(slots=True)
+class _Watch:
+    mark: int
+    """Growth is counted from here."""
+    held_since: float | None = None
+    suspended_since: float | None = None
+
+
+class Guard:
+    """Keeps an order in which every trial can finish, as a banker keeps one for loans.
+
+    Trials that have stopped growing come first, as they need nothing more. A trial is held when
+    it grows while one ahead of it is short of what it may still need. The first is never held on
+    another's account, so one trial can always finish.
+    """
+
+    def __init__(self) -> None:
+        self._watches: dict[int, _Watch] = {}
+        self._last: tuple[float, int] | None = None
+        self._at_line_since: float | None = None
+
+    def decide(self, now: float, pressure: Pressure, occupants: Sequence[Occupant]) -> list[Remedy]:
+        self._watches = {o.lease: self._watches.get(o.lease) or _Watch(o.used) for o in occupants}
+        falling = self._fall_per_reaction(now, pressure.headroom)
+        running = [occupant for occupant in occupants if occupant.started]
+        noise = max(2 * MiB, pressure.reserve // (4 * max(len(running), 1)))
+        growing = {o.lease for o in running if o.used > self._watches[o.lease].mark + noise}
+        order = sorted(running, key=lambda o: (self._needy(o, growing), o.rank, o.lease))
+
+        line = pressure.reserve // 8 + min(falling, pressure.reserve // 2)
+        if len(occupants) == 1 and not pressure.returning:
+            # A lone trial may use the reserve.
+            line = 0 if pressure.harmless else pressure.reserve // 8
+        at_line = pressure.headroom < line
+        if pressure.headroom > pressure.reserve // 2 + line:
+            self._at_line_since = None
+        elif at_line and self._at_line_since is None:
+            self._at_line_since = now
+        waiting = self._waits_for_memory(now, pressure, order)
+
+        remedies = self._hold(now, pressure, order, growing, falling, hold_first=waiting)
+        leader_grows = bool(order) and order[0].lease in growing and not waiting
+        outsider_grows = falling > noise and not growing
+        if pressure.headroom < 0 or (at_line and (leader_grows or outsider_grows)):
+            spared = order[0].lease if leader_grows and len(occupants) > 1 else None
+            short = line - pressure.headroom - pressure.dying
+            remedies += _evict(pressure, [o for o in occupants if o.lease != spared], short)
+        else:
+            remedies += self._pause(now, order)
+        return remedies
+
+    def _fall_per_reaction(self, now: float, headroom: int) -> int:
+        then, before = self._last or (now, headroom)
+        self._last = (now, headroom)
+        return int(max(before - headroom, 0) * _REACTION_S / max(now - then, _REACTION_S / 3))
+
+    def _needy(self, occupant: Occupant, growing: set[int]) -> bool:
+        held = self._watches[occupant.lease].held_since is not None
+        return held or occupant.lease in growing or occupant.claim > 1.1 * occupant.used
+
+    def _waits_for_memory(self, now: float, pressure: Pressure, order: list[Occupant]) -> bool:
+        """Even the first trial waits a while for memory that may come back by itself."""
+        if self._at_line_since is None or not order:
+            return False
+        coming = pressure.returning > pressure.reserve // 4 or pressure.crowded
+        return coming and now - self._at_line_since < max(_PATIENCE_S, order[0].work)
+
+    def _hold(
+        self,
+        now: float,
+        pressure: Pressure,
+        order: list[Occupant],
+        growing: set[int],
+        falling: int,
+        *,
+        hold_first: bool,
+    ) -> list[Remedy]:
+        remedies: list[Remedy] = []
+        hold_level = pressure.reserve // 2 + falling
+        release_level = pressure.reserve + falling
+        available = pressure.headroom
+        slack = -math.inf if hold_first else math.inf
+        for occupant in order:
+            lease, watch = occupant.lease, self._watches[occupant.lease]
+            if slack >= (hold_level if watch.held_since is None else release_level):
+                if watch.held_since is not None:
+                    remedies.append(Remedy("release", lease, _free(pressure)))
+                watch.held_since = watch.suspended_since = None
+                # The first trial's slow growth has to add up, to be noticed at the line.
+                if slack < math.inf or pressure.headroom >= hold_level or lease in growing:
+                    watch.mark = occupant.used
+            elif watch.suspended_since is not None:
+                if now - watch.suspended_since >= SUSPENSION_S:
+                    remedies.append(Remedy("resume", lease))
+                    watch.suspended_since, watch.mark = None, occupant.used
+            elif lease in growing:
+                if watch.held_since is None:
+                    reason = f"it is growing, {_free(pressure)}, and trials ahead of it need that"
+                    if hold_first:
+                        reason = f"it is growing, and {_free(pressure)} until others let go"
+                    remedies.append(Remedy("hold", lease, reason))
+                    watch.held_since = now
+                remedies.append(Remedy("suspend", lease))
+                watch.suspended_since, watch.mark = now, occupant.used
+            watch.mark = min(watch.mark, occupant.used)
+            need = occupant.claim - occupant.used if self._needy(occupant, growing) else 0
+            slack = min(slack, available - max(need, 0))
+            available += occupant.used
+        return remedies
+
+    def _pause(self, now: float, order: list[Occupant]) -> list[Remedy]:
+        """Frees a held trial's memory for another held one, where that loses no work."""
+        since = {o.lease: self._watches[o.lease].held_since for o in order}
+        held = [o for o in order if (then := since[o.lease]) and now - then > SUSPENSION_S / 2]
+        saved = [occupant for occupant in held[1:] if occupant.at_gate and not occupant.work]
+        if not saved:
+            return []
+        for occupant in held:
+            self._watches[occupant.lease].held_since = now
+        reason = "it has a checkpoint at its latest report, and a held trial needs its memory"
+        return [Remedy("pause", saved[-1].lease, reason)]
+
+
+def _evict(pressure: Pressure, candidates: list[Occupant], short: int) -> list[Remedy]:
+    remedies = []
+    for victim in sorted(candidates, key=lambda o: (o.work * o.worth / max(o.used, 1), -o.used)):
+        if short <= 0:
+            break
+        lossless = not victim.started or (victim.at_gate and not victim.work)
+        reason = f"the limit was reached ({_free(pressure)})"
+        remedies.append(Remedy("pause" if lossless else "evict", victim.lease, reason))
+        short -= victim.used
+    return remedies
+
+
+def _free(pressure: Pressure) -> str:
+    return f"{format_bytes(max(pressure.headroom, 0))} is free"

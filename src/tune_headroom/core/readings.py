@@ -1,0 +1,128 @@
+"""What passes between the driver and a node: orders one way, readings the other."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tune_headroom.core.holder import Holder
+
+Kind = Literal["host", "gpu"]
+KINDS: tuple[Kind, ...] = ("host", "gpu")
+
+Phase = Literal["starting", "gated", "running", "gone"]
+"""A worker starts, waits at its gate, runs a trial and exits. What it forked may outlive it."""
+
+
+@dataclass(frozen=True, slots=True)
+class PoolReading:
+    """One node's host memory, or one card."""
+
+    id: str
+    kind: Kind
+    label: str
+    limit: int
+    """The tightest limit that can kill."""
+    source: str
+    free: int
+    """Bytes left under that limit."""
+    ours: int
+    """Bytes that this sweep's workers hold, ended ones included."""
+    reserve: int
+    cap: int | None = None
+    """The user's `limit` on `ours`."""
+    least_room: int | None = None
+    """The least `room` since the last reading."""
+    least_headroom: int | None = None
+    outsiders: tuple[Holder, ...] = ()
+    promised: int = 0
+    """Free bytes that other sweeps on the node hold leases on, or are owed next."""
+    card: str | None = None
+    """Ray's id for the card."""
+    solo_start: bool = False
+    """Whose bytes are whose can only be told if trials start one at a time."""
+
+    def capped(self, count: int) -> int:
+        return count if self.cap is None else min(count, self.cap)
+
+    @property
+    def room(self) -> int:
+        """The most that this sweep could hold now, reserve included."""
+        return self.capped(self.free + self.ours)
+
+    @property
+    def headroom(self) -> int:
+        return self.room - self.ours
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerReading:
+    """One trial actor with all that it started. Sizes are by pool id."""
+
+    lease: int
+    phase: Phase
+    used: dict[str, int]
+    peak: dict[str, int] = field(default_factory=dict)
+    """Since its lease was granted. A pool is left out while nothing sure is known of it."""
+    base: int = 0
+    """Host bytes at the gate, before any of the trial's own code had run."""
+    floor: int = 0
+    """The same, on host and cards together."""
+    worked: float = 0.0
+    """Seconds since the grant, less those held."""
+    held: bool = False
+    cards: tuple[str, ...] | None = None
+    """The card pools that it really has, once known."""
+    pid: int | None = None
+    greedy: str | None = None
+    """Why it takes most of a card whatever it needs, if it does."""
+
+
+@dataclass(frozen=True, slots=True)
+class GuardEvent:
+    action: Literal["hold", "release", "pause", "evict", "terminate"]
+    lease: int
+    worker: int
+    used: int
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class NodeReading:
+    pools: tuple[PoolReading, ...]
+    """Host first."""
+    workers: dict[int, WorkerReading]
+    events: tuple[GuardEvent, ...] = ()
+    oom_kills: int | None = None
+    driver: int = 0
+    """What the sweep's driver holds, if it is on this node."""
+    faults: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    """The driver's proposal for one lease. Sizes are by pool id."""
+
+    worker: int
+    go: bool
+    upfront: dict[str, int]
+    """What must be free for the node to grant it."""
+    claim: int = 0
+    """The most host memory that it may yet come to hold."""
+    rank: float = 0.0
+    """Lower ranks are expected to finish sooner, and are let through first."""
+    worth: float = 1.0
+    """Scales the cost of evicting it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Orders:
+    """All that a node needs to know, so that a new agent can take over from any one of these."""
+
+    leases: dict[int, Order] = field(default_factory=dict)
+    spares: frozenset[int] = frozenset()
+    """Idle workers that are kept for reuse."""
+    wanted: dict[str, int] = field(default_factory=dict)
+    """Bytes by pool for the next trial, which does not fit yet."""
+    issued: int = 0
+    """A lease up to this number that is not among `leases` has ended."""
+    crowded: bool = False
+    """Outsiders hold host memory that the sweep would otherwise have."""

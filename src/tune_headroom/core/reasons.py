@@ -1,0 +1,69 @@
+"""Why a trial waits: the bytes that it needs, and who holds them."""
+
+from tune_headroom.core.decisions import Decision
+from tune_headroom.core.knowledge import Knowledge
+from tune_headroom.core.ledger import Node, Ticket
+from tune_headroom.core.outlook import Outlook
+from tune_headroom.core.pool import Pool
+from tune_headroom.units import MiB, format_bytes
+
+_MOST_NAMED = 3
+
+
+def why_waiting(
+    ticket: Ticket,
+    node: Node,
+    cards: tuple[Pool, ...] | None,
+    outlook: Outlook,
+    knowledge: Knowledge,
+) -> Decision:
+    def need(pool: Pool) -> int:
+        claim = outlook.claim(ticket, pool)
+        sizer = knowledge.sizers[pool.kind]
+        return sizer.claim(ticket, pool.capacity) if claim is None else claim
+
+    def shortfall(pool: Pool) -> float:
+        return (need(pool) - float(outlook.timelines[pool].free[0])) / max(pool.capacity, 1)
+
+    candidates = [node.host]
+    if node.cards and knowledge.card_count(ticket):
+        candidates.append(min(cards or node.cards.values(), key=shortfall))
+    pool = max(candidates, key=shortfall)
+    free = format_bytes(max(outlook.timelines[pool].free[0], 0))
+    unknown = knowledge.sizers[pool.kind].size(ticket) is None
+    wants = "is of unknown size and wants" if unknown else "needs"
+    reason = f"it {wants} {format_bytes(need(pool))} of {pool.reading.label}; {free} is unreserved"
+    if holders := name_holders(node, pool):
+        reason += f". {holders}"
+    return Decision("wait", ticket.trial, reason, need(pool), pool.id)
+
+
+def name_holders(node: Node, pool: Pool) -> str:
+    parts = []
+    running = [lease for lease in node.leases.values() if lease.go and pool in lease.pools]
+    if running:
+        total = sum(
+            max(node.used_by(lease.worker, pool), lease.claims.get(pool.kind, 0))
+            for lease in running
+        )
+        who = f"{len(running)} running trials" if running[1:] else running[0].ticket.trial
+        parts.append(f"{who}: {format_bytes(total)}")
+    leftovers = sorted(node.leftovers(pool).items(), key=lambda item: -item[1])
+    for worker, count in leftovers[:_MOST_NAMED]:
+        trial, _ = node.ended.get(worker, ("a trial", 0.0))
+        parts.append(f"what {trial} left behind: {format_bytes(count)}")
+    outsiders = [
+        holder
+        for holder in pool.reading.outsiders
+        if holder in pool.neighbours or holder.recent_peak > holder.used + 32 * MiB
+    ]
+    for holder in sorted(outsiders, key=lambda holder: -holder.recent_peak)[:_MOST_NAMED]:
+        name = holder.name if holder.pid is None else f"{holder.name} (pid {holder.pid})"
+        lately = holder.recent_peak > 1.1 * holder.used
+        peak = f", lately {format_bytes(holder.recent_peak)}" if lately else ""
+        parts.append(f"{name}: {format_bytes(holder.used)}{peak}")
+    if pool.reading.promised:
+        parts.append(f"promised to another sweep: {format_bytes(pool.reading.promised)}")
+    if pool.crowded and not outsiders and not pool.reading.promised:
+        parts.append(f"no visible process: {format_bytes(pool.capacity - pool.room)}")
+    return "Held by " + "; ".join(parts) if parts else ""

@@ -1,0 +1,106 @@
+"""Whether a failure was for want of memory, and whether the trial could ever fit."""
+
+from collections.abc import Mapping
+
+from tune_headroom.core.decisions import Decision
+from tune_headroom.core.ledger import Lease
+from tune_headroom.core.oom import OutOfMemory
+from tune_headroom.core.policy import Policy
+from tune_headroom.core.pool import Pool
+from tune_headroom.core.readings import Kind
+from tune_headroom.units import format_bytes
+
+_KILL_NOTICED_WITHIN_S = 10.0
+_ALONE_FOR_S = 1.0
+_NAMES: Mapping[Kind, str] = {"host": "host memory", "gpu": "GPU memory"}
+
+
+def judge(
+    lease: Lease,
+    error: OutOfMemory | None,
+    *,
+    died: bool,
+    largest: Mapping[Kind, int],
+    policy: Policy,
+    now: float,
+) -> Decision | None:
+    """Updates the trial's record. None means that the failure is the user's own.
+
+    `died` tells a process that vanished from one that raised.
+    """
+    ticket, record = lease.ticket, lease.ticket.record
+    if lease.paused:
+        return Decision("requeue", ticket.trial, f"paused: {lease.evicted}", lease.peak("host"))
+    kind: Kind = "host" if lease.evicted or error is None else error.kind
+    pool = min((p for p in lease.pools if p.kind == kind), key=_capacity, default=None)
+    certain = bool(lease.evicted) or (error is not None and error.certain)
+    if not certain and not _under_pressure(lease, pool, error, died, now):
+        return None
+    alone = now - lease.shared_at.get(kind if pool else "host", -_ALONE_FOR_S) >= _ALONE_FOR_S
+    if not certain and lease.alone and not _kernel_killed(lease, now):
+        return None
+
+    size = lease.peak(kind)
+    if error is not None and error.requested:
+        holding = lease.node.used_by(lease.worker, pool) if pool else 0
+        size = max(size, max(error.held or 0, holding) + error.requested)
+    record.failures += 1
+    record.floors[kind] = floor = max(record.floors.get(kind, 0), size)
+    cause = lease.evicted or f"it ran out of {_NAMES[kind]}"
+
+    if pool is None:
+        # Without a reading of the card, all that can be offered is the node to itself.
+        if alone and "host" in lease.alone:
+            reason = f"it ran out of {_NAMES[kind]} with no other trial running"
+            return Decision("too_large", ticket.trial, reason, floor)
+        record.alone = ["host"]
+        return Decision("requeue", ticket.trial, cause, floor)
+
+    had_it_all = pool.is_whole(pool.recent_room) and not pool.crowded
+    if alone and lease.phase != "starting":
+        record.lone_failures += had_it_all
+        # A kill far below the limit may be someone else's doing that no reading caught.
+        proven = not died or floor >= 0.75 * pool.capacity or record.lone_failures >= 2
+        if had_it_all and proven and largest[kind] <= 1.05 * pool.capacity:
+            return Decision("too_large", ticket.trial, _too_large(pool, floor), floor, pool.id)
+        if proven:
+            record.floors[kind] = floor = max(floor, pool.recent_room)
+
+    trace = lease.traces.get(kind)
+    rising = trace is not None and not trace.steady_reports
+    overran = floor >= lease.granted.get(kind, 0)
+    factor = policy.overrun_factor if rising or overran else 1.1
+    record.retry_claims[kind] = max(int(floor * factor), record.retry_claims.get(kind, 0))
+    if record.failures >= policy.failures_before_alone and kind not in record.alone:
+        record.alone.append(kind)
+    return Decision("requeue", ticket.trial, cause, floor, pool.id)
+
+
+def _capacity(pool: Pool) -> int:
+    return pool.capacity
+
+
+def _kernel_killed(lease: Lease, now: float) -> bool:
+    return lease.node.oom_killed_at > max(now - _KILL_NOTICED_WITHIN_S, lease.created_at)
+
+
+def _under_pressure(
+    lease: Lease, pool: Pool | None, error: OutOfMemory | None, died: bool, now: float
+) -> bool:
+    """Whether a failure that may have other causes came with signs of memory pressure."""
+    if pool is None or (error is None and not died):
+        return False
+    on_host = pool.kind == "host" and (_kernel_killed(lease, now) or lease.held)
+    return on_host or pool.recently_tight
+
+
+def _too_large(pool: Pool, floor: int) -> str:
+    reading = pool.reading
+    limit = format_bytes(pool.capacity)
+    source = f"{pool.kind}.limit" if pool.capacity == reading.cap else reading.source
+    size = f"at least {format_bytes(floor)}" if floor > pool.capacity else f"more than {limit}"
+    reached = f" (it had reached {format_bytes(floor)})" if 0 < floor <= pool.capacity else ""
+    return (
+        f"it needs {size} of {reading.label}{reached}, "
+        f"and a trial that runs alone can have {limit} under {source}"
+    )

@@ -1,0 +1,177 @@
+"""How much to reserve for a trial, in one kind of pool."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tune_headroom.core.ledger import Lease, Ticket
+from tune_headroom.core.policy import Policy
+from tune_headroom.core.readings import Kind
+from tune_headroom.estimate import LearnedEstimator, Settings
+from tune_headroom.estimate.growth import GrowthModel, Trace
+from tune_headroom.units import MiB
+
+_CONSISTENT = 1.2
+"""Growth still to come counts as known when its high and low factors are this close."""
+_SHORTEST_PLATEAU_S = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class Size:
+    expected: int
+    upper: int
+
+
+class Sizer:
+    def __init__(self, kind: Kind, policy: Policy) -> None:
+        self.kind = kind
+        self.estimator = LearnedEstimator()
+        self.growth = GrowthModel()
+        self._policy = policy
+        self._pool_policy = policy.pools[kind]
+        self._sizes: dict[str, Size | None] = {}
+        self._version = -1
+        self._observed: dict[str, tuple[int, bool]] = {}
+        self._early_claims: dict[str, int] = {}
+        """For running trials that gave a first sign of their size, while no more is known."""
+        self._recent_peaks: deque[int] = deque(maxlen=16)
+
+    def add(self, trial: str, settings: Settings, hint: int | None = None) -> None:
+        self.estimator.add(trial, settings, guess=hint)
+        self._sizes.pop(trial, None)
+        self._observed.pop(trial, None)
+
+    def retire(self, trial: str) -> None:
+        self.estimator.retire(trial)
+        self._sizes.pop(trial, None)
+        self._observed.pop(trial, None)
+
+    @property
+    def typical(self) -> int | None:
+        peaks = sorted(self._recent_peaks)
+        return peaks[len(peaks) // 2] if peaks else None
+
+    def prepare(self, tickets: Sequence[Ticket]) -> None:
+        """Predicts in one batch, which costs far less than one by one."""
+        if self._version != self.estimator.version:
+            self._sizes.clear()
+        missing = [ticket for ticket in tickets if ticket.trial not in self._sizes]
+        estimates = self.estimator.predict_many([t.trial for t in missing]) if missing else []
+        self._version = self.estimator.version
+        for ticket, estimate in zip(missing, estimates, strict=True):
+            hint = ticket.hints.get(self.kind)
+            if hint is not None and not self.estimator.evidence:
+                self._sizes[ticket.trial] = Size(hint, hint)
+            elif estimate is None:
+                self._sizes[ticket.trial] = None
+            else:
+                upper = min(estimate.upper(self._pool_policy.risk), 2.0**62)
+                self._sizes[ticket.trial] = Size(int(min(estimate.median, upper)), int(upper))
+
+    def size(self, ticket: Ticket) -> Size | None:
+        if self._version != self.estimator.version or ticket.trial not in self._sizes:
+            self.prepare([ticket])
+        return self._sizes[ticket.trial]
+
+    def claim(self, ticket: Ticket, usable: int) -> int:
+        """The reservation for a trial that has yet to run, in a pool with `usable` bytes."""
+        if self.kind in ticket.record.alone:
+            return max(usable, ticket.record.floors.get(self.kind, 0))
+        share = int(usable * self._pool_policy.cold_share)
+        size = self.size(ticket)
+        if size is None:
+            claim = max([*self._early_claims.values(), 0]) or share
+        else:
+            claim = self._with_margin(size.upper)
+            if self._pool_policy.guarded:
+                # A few trials say little, but that is no reason for more caution than none did.
+                claim = min(claim, max(share, int(size.expected * self._policy.overrun_factor)))
+        return max(claim, ticket.record.retry_claims.get(self.kind, 0))
+
+    def review(self, lease: Lease, usable: int) -> None:
+        """Learns from a running trial, and brings its reservation up to date."""
+        trace = lease.traces.get(self.kind)
+        granted = lease.granted.get(self.kind, 0)
+        if trace is None:
+            lease.claims[self.kind] = granted
+            return
+        final = self._final_peak(lease, trace)
+        self._observe(lease.ticket.trial, final or trace.peak, exact=final is not None)
+        if final is not None:
+            claim = self._with_margin(trace.scaled(self.growth.to_come(lease.reports)[2]))
+        else:
+            claim = self._claim_while_unsure(lease, trace, granted, usable)
+        lease.claims[self.kind] = max(claim, lease.ticket.record.floors.get(self.kind, 0))
+        unseen = 0 if self.growth.completed else trace.scaled(self._policy.unseen_growth)
+        lease.doubts[self.kind] = max(unseen - claim, 0)
+
+    def _final_peak(self, lease: Lease, trace: Trace) -> int | None:
+        """The peak that this attempt will reach, if its course so far tells."""
+        if not lease.reports:
+            return None
+        low, typical, high = self.growth.to_come(lease.reports)
+        if not self.growth.completed:
+            return trace.peak if trace.steady_reports >= 2 else None
+        surprising = not trace.steady_reports and high < 1.05
+        return None if surprising or high > low * _CONSISTENT else trace.scaled(typical)
+
+    def _claim_while_unsure(self, lease: Lease, trace: Trace, granted: int, usable: int) -> int:
+        policy, size = self._policy, self.size(lease.ticket)
+        share = int(usable * self._pool_policy.cold_share)
+        if size is not None:
+            claim = self.claim(lease.ticket, usable)
+            if lease.reports and self.growth.completed:
+                at_most = self._with_margin(trace.scaled(self.growth.to_come(lease.reports)[2]))
+                claim = min(claim, max(at_most, trace.scaled(policy.overrun_factor)))
+            outgrown = trace.peak > granted or trace.peak > size.upper
+            rising = outgrown and not trace.steady_reports
+            factor = policy.overrun_factor if rising else 1.0
+            if lease.reports and not self.growth.completed:
+                factor = policy.unseen_growth
+            return max(claim, self._with_margin(trace.scaled(factor)))
+        doubled = trace.scaled(policy.unseen_growth)
+        flat_for = lease.worked - trace.grew_at
+        levelled = flat_for >= max(_SHORTEST_PLATEAU_S, trace.grew_at)
+        if self._pool_policy.guarded and (lease.reports or levelled):
+            early = max(min(share, int(trace.peak * policy.plateau_factor)), doubled)
+            self._early_claims[lease.ticket.trial] = early
+            return early
+        return max(granted, doubled)
+
+    def conclude(self, lease: Lease, *, complete: bool, failed: bool) -> tuple[int, bool] | None:
+        """Learns from an attempt that has ended. Gives the value learned, and if it is exact."""
+        self._early_claims.pop(lease.ticket.trial, None)
+        trace = lease.traces.get(self.kind)
+        if trace is None and complete:
+            trace = Trace(peak=max(lease.most_charged.get(self.kind, 0), MiB))
+        if trace is None:
+            floor = lease.ticket.record.floors.get(self.kind)
+            if floor:
+                self.recall(lease.ticket.trial, floor, exact=False)
+            return (floor, False) if floor else None
+        final = trace.peak if complete else None if failed else self._final_peak(lease, trace)
+        if final is None and not failed and lease.reports and not self.growth.completed:
+            # Under early stopping these may be all that there is to go by for a long time.
+            final = trace.peak if trace.grew_at < lease.worked / 2 else None
+        value = max(final or trace.peak, lease.ticket.record.floors.get(self.kind, 0))
+        self.recall(lease.ticket.trial, value, exact=final is not None)
+        return value, final is not None
+
+    def recall(self, trial: str, value: int, exact: bool) -> None:
+        self._observe(trial, value, exact=exact, force=True)
+        self._recent_peaks.append(value)
+
+    def _observe(self, trial: str, value: int, *, exact: bool, force: bool = False) -> None:
+        last_value, last_exact = self._observed.get(trial, (0, False))
+        if not exact and not force:
+            # An earlier attempt went further, or the bound says nothing that was not expected.
+            size = self._sizes.get(trial)
+            if value <= last_value or (size is not None and value <= size.expected):
+                return
+        changed = exact != last_exact or abs(value - last_value) > 0.03 * last_value
+        if value > 0 and (force or changed):
+            self._observed[trial] = (value, exact)
+            self.estimator.observe(trial, value, exact=exact)
+
+    def _with_margin(self, count: int) -> int:
+        return int(count * (1 + self._pool_policy.margin))

@@ -1,0 +1,51 @@
+"""A pool's unreserved bytes over the time to come."""
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from tune_headroom.estimate.growth import STAGES
+
+COLUMNS = 96
+"""The first column is now. The last stands for all time after the others."""
+COLUMNS_PER_TRIAL = 24
+_AHEAD_OF_SCHEDULE = 1.1
+
+Profile = NDArray[np.float64]
+"""Bytes in each column from a trial's start. One of full length never ends."""
+Mask = NDArray[np.bool_]
+
+_STEPS = np.arange(1, COLUMNS + 1)
+
+
+def flat(count: float, columns: int = COLUMNS) -> Profile:
+    return np.full(min(max(columns, 1), COLUMNS), float(count))
+
+
+def rising(
+    base: int, claim: int, shape: Profile, progress: float, per_column: float, columns: int
+) -> Profile:
+    """What a trial that grows along `shape` holds by the end of each column."""
+    columns = min(max(columns, 1), COLUMNS)
+    reached = (progress + _STEPS[:columns] * per_column) * _AHEAD_OF_SCHEDULE
+    stages = np.minimum(reached * STAGES, STAGES - 1).astype(int)
+    profile: Profile = base + max(claim - base, 0) * shape[stages]
+    profile[-2 if columns == COLUMNS else -1 :] = max(claim, base)
+    return profile
+
+
+class Timeline:
+    def __init__(self, usable: int) -> None:
+        self.usable = usable
+        self.free = flat(usable)
+
+    def take(self, profile: Profile, start: int = 0) -> None:
+        end = min(start + len(profile), COLUMNS)
+        self.free[start:end] -= profile[: end - start]
+        if end == COLUMNS:
+            self.free[-1] -= profile[-1] - profile[end - start - 1]
+
+    def starts(self, profile: Profile) -> Mask:
+        """The columns in which `profile` could start."""
+        padded = np.concatenate([self.free, np.full(len(profile) - 1, self.free[-1])])
+        return np.asarray((sliding_window_view(padded, len(profile)) >= profile).all(axis=1))

@@ -1,0 +1,86 @@
+"""How long trials run, and how long their actors take to start."""
+
+from collections import deque
+from collections.abc import Iterable, Sequence
+
+from tune_headroom.core.ledger import Lease, Ticket
+from tune_headroom.estimate import LearnedEstimator, Settings
+from tune_headroom.units import MiB
+
+
+def _median(values: Iterable[float]) -> float | None:
+    ordered = sorted(values)
+    return ordered[len(ordered) // 2] if ordered else None
+
+
+class Timer:
+    def __init__(self) -> None:
+        self.estimator = LearnedEstimator()
+        self.startup = 2.0
+        """Seconds from asking for an actor until it is at its gate."""
+        self.base = 128 * MiB
+        """What an actor holds at its gate."""
+        self.typical: float | None = None
+        self._length: int | None = None
+        """How many reports a trial makes, if they all make the same number."""
+        self._starts: deque[tuple[float, int]] = deque(maxlen=7)
+        self._durations: deque[float] = deque(maxlen=32)
+        self._lengths: deque[int] = deque(maxlen=8)
+        self._predicted: dict[str, float | None] = {}
+        self._version = -1
+
+    def add(self, trial: str, settings: Settings) -> None:
+        self.estimator.add(trial, settings)
+
+    def retire(self, trial: str) -> None:
+        self.estimator.retire(trial)
+        self._predicted.pop(trial, None)
+
+    def started(self, seconds: float, base: int) -> None:
+        self._starts.append((seconds, base))
+        self.startup = _median(seconds for seconds, _ in self._starts) or self.startup
+        self.base = int(_median(base for _, base in self._starts) or self.base)
+
+    def prepare(self, tickets: Sequence[Ticket]) -> None:
+        if self._version != self.estimator.version:
+            self._predicted.clear()
+        missing = [ticket.trial for ticket in tickets if ticket.trial not in self._predicted]
+        estimates = self.estimator.predict_many(missing) if missing else []
+        self._version = self.estimator.version
+        for trial, estimate in zip(missing, estimates, strict=True):
+            self._predicted[trial] = None if estimate is None else estimate.median
+
+    def duration(self, ticket: Ticket) -> float | None:
+        """Working seconds for a trial that is not stopped early."""
+        if self._version != self.estimator.version or ticket.trial not in self._predicted:
+            self.prepare([ticket])
+        return self._predicted[ticket.trial]
+
+    def review(self, lease: Lease) -> None:
+        duration = self._by_pace(lease, lease.ticket.iteration) or self.duration(lease.ticket)
+        if duration is not None and lease.worked > duration:
+            # The later it is, the longer it is likely to go on.
+            duration = lease.worked + (lease.worked - duration) / 2
+        lease.duration = duration
+
+    def _by_pace(self, lease: Lease, skipped: int) -> float | None:
+        if not self._length or not 0 < lease.reports <= self._length - skipped:
+            return None
+        return lease.worked_at_report / lease.reports * (self._length - skipped)
+
+    def conclude(self, lease: Lease, *, complete: bool) -> float | None:
+        """Gives the duration learned, if any."""
+        from_scratch = not lease.ticket.iteration
+        duration = lease.worked if complete and from_scratch else self._by_pace(lease, 0)
+        length = lease.ticket.iteration + lease.reports if complete else None
+        self.recall(lease.ticket.trial, duration, length)
+        return duration
+
+    def recall(self, trial: str, duration: float | None, length: int | None) -> None:
+        if length is not None:
+            self._lengths.append(length)
+            self._length = length if len(set(self._lengths)) == 1 else None
+        if duration:
+            self.estimator.observe(trial, duration, exact=True)
+            self._durations.append(duration)
+            self.typical = _median(self._durations)

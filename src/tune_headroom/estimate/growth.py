@@ -1,0 +1,106 @@
+"""How trials grow towards their peak, learned from those that ran to their end."""
+
+from bisect import bisect_right
+from collections import deque
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tune_headroom.units import MiB
+
+STAGES = 20
+_KEPT_TRIALS = 32
+_KEPT_POINTS = 128
+_NOISE = 8 * MiB
+
+
+@dataclass(slots=True)
+class Trace:
+    """The peak so far of one attempt in one pool, over time and over reports."""
+
+    base: int = 0
+    peak: int = 0
+    grew_at: float = 0.0
+    """Working seconds at the last rise that was more than noise."""
+    steady_reports: int = 0
+    """Reports since that rise."""
+    by_time: list[tuple[float, int]] = field(default_factory=list)
+    by_report: list[tuple[int, int]] = field(default_factory=list)
+
+    @property
+    def growth(self) -> int:
+        return max(self.peak - self.base, 0)
+
+    def scaled(self, factor: float) -> int:
+        return int(self.peak + self.growth * (factor - 1))
+
+    def measure(self, worked: float, peak: int) -> None:
+        self.peak = peak
+        last = self.by_time[-1][1] if self.by_time else 0
+        if peak > last + max(_NOISE, 0.02 * last):
+            self.grew_at, self.steady_reports = worked, 0
+            self.by_time.append((worked, peak))
+            if len(self.by_time) > _KEPT_POINTS:
+                del self.by_time[1:-1:2]
+
+    def report(self, count: int) -> None:
+        self.steady_reports += 1
+        if not self.by_report or count >= 1.2 * self.by_report[-1][0]:
+            self.by_report.append((count, self.peak))
+
+    def curve(self, worked: float) -> "Curve | None":
+        """None where the trial grew too little to have a shape."""
+        if self.growth < 4 * _NOISE or worked <= 0:
+            return None
+
+        def share(peak: int) -> float:
+            return round(min(max(peak - self.base, _NOISE / 8) / self.growth, 1.0), 3)
+
+        times = [time for time, _ in self.by_time]
+        reached = [bisect_right(times, worked * (stage + 1) / STAGES) for stage in range(STAGES)]
+        by_time = [share(self.by_time[count - 1][1]) if count else 0.0 for count in reached]
+        return Curve([*by_time[:-1], 1.0], [(n, share(peak)) for n, peak in self.by_report])
+
+
+@dataclass(frozen=True, slots=True)
+class Curve:
+    """The share of its final growth that a trial had reached."""
+
+    by_time: list[float]
+    """By the end of each stage."""
+    by_report: list[tuple[int, float]]
+
+    def at_report(self, count: int) -> float:
+        shares = [share for number, share in self.by_report if number <= count]
+        return max(shares[-1], 1e-3) if shares else 1e-3
+
+
+class GrowthModel:
+    def __init__(self) -> None:
+        self.completed = 0
+        self.shape: NDArray[np.float64] = np.ones(STAGES)
+        """The share of its growth that a trial may have reached by the end of each stage."""
+        self._curves: deque[Curve] = deque(maxlen=_KEPT_TRIALS)
+        self._to_come: dict[int, tuple[float, float, float]] = {}
+
+    def learn(self, curve: Curve | None) -> None:
+        self.completed += 1
+        if curve is not None:
+            self._curves.append(curve)
+            shares = np.sort([curve.by_time for curve in self._curves], axis=0)
+            self.shape = shares[-1 - len(shares) // 8]
+            self._to_come.clear()
+
+    def to_come(self, reports: int) -> tuple[float, float, float]:
+        """Low, typical and high factors by which growth so far is still to be multiplied."""
+        if not self._curves:
+            return (1.0, 1.0, 1.0)
+        # Four significant bits are as fine as the curves are, and bound the cache.
+        spare_bits = max(reports.bit_length() - 4, 0)
+        stage = reports >> spare_bits << spare_bits
+        if stage not in self._to_come:
+            factors = sorted(1 / curve.at_report(stage) for curve in self._curves)
+            tail = len(factors) // 10
+            self._to_come[stage] = (factors[tail], factors[len(factors) // 2], factors[-1 - tail])
+        return self._to_come[stage]

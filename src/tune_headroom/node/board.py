@@ -1,0 +1,74 @@
+"""Where the sweeps on one machine tell each other of their leases."""
+
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import psutil
+from filelock import FileLock
+
+FORMAT = 1
+_STALE_S = 10.0
+
+
+@dataclass(frozen=True)
+class Notice:
+    """Sizes are by resource: "host", or a card's UUID."""
+
+    sweep: str
+    held: dict[str, int] = field(default_factory=dict)
+    promised: dict[str, int] = field(default_factory=dict)
+    wanted: dict[str, int] = field(default_factory=dict)
+    pids: list[int] = field(default_factory=list)
+    granted_at: float = 0.0
+    agent: int = field(default_factory=os.getpid)
+    format: int = FORMAT
+
+    def owed_before(self, other: "Notice", resource: str) -> int:
+        """What `other` must leave for this sweep's next trial: the poorer sweep goes first."""
+
+        def wealth(notice: Notice) -> tuple[int, float]:
+            total = notice.held.get(resource, 0) + notice.promised.get(resource, 0)
+            return total, notice.granted_at
+
+        poorer = self.sweep != other.sweep and wealth(self) < wealth(other)
+        return self.wanted.get(resource, 0) if poorer else 0
+
+
+class Board:
+    def __init__(self, directory: Path, name: str) -> None:
+        self._directory = directory
+        self._path = directory / f"{name}.leases"
+        self._lock = FileLock(directory / "board.lock", timeout=0.2)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Raises TimeoutError while another agent is stuck with the lock."""
+        with self._lock:
+            yield
+
+    def post(self, notice: Notice) -> None:
+        draft = self._path.with_suffix(".draft")
+        with suppress(OSError):
+            draft.write_text(json.dumps(asdict(notice)))
+            draft.replace(self._path)
+
+    def others(self) -> list[Notice]:
+        notices = []
+        for path in self._directory.glob("*.leases"):
+            # A notice in another release's format is passed over, like one that is going away.
+            with suppress(OSError, ValueError, TypeError):
+                if path != self._path:
+                    notice = Notice(**json.loads(path.read_text()))
+                    if not psutil.pid_exists(notice.agent):
+                        path.unlink()
+                    elif time.time() - path.stat().st_mtime < _STALE_S:
+                        notices.append(notice)
+        return notices
+
+    def close(self) -> None:
+        self._path.unlink(missing_ok=True)

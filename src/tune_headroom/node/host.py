@@ -1,0 +1,79 @@
+"""This node's host memory as a pool."""
+
+import math
+import os
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from tune_headroom.config.sizes import PoolRule
+from tune_headroom.core.holder import Holder
+from tune_headroom.core.readings import PoolReading
+from tune_headroom.node.board import Notice
+from tune_headroom.probes.host import Ceiling, HostProbe
+from tune_headroom.probes.outsiders import Outsiders, ancestors
+
+_SCAN_EVERY_S = 0.25
+
+
+class Host:
+    def __init__(self, node: str, probe: HostProbe, rule: PoolRule, driver: int | None) -> None:
+        self.id = f"{node}/host"
+        self.probe = probe
+        self.driver_bytes = 0
+        self._rule = rule
+        self._driver = driver
+        # Whatever launched the sweep is there for as long as the sweep is.
+        self._family = {os.getpid()} | (ancestors(driver) if driver else set())
+        self._outsiders = Outsiders()
+        self._holders: tuple[Holder, ...] = ()
+        self._scanned_at = -math.inf
+
+    def read(
+        self, now: float, ours: int, pids: Collection[int], others: Sequence[Notice]
+    ) -> PoolReading:
+        ceilings = self.probe.ceilings()
+        tightest = min(ceilings, key=lambda ceiling: ceiling.free)
+        if now - self._scanned_at >= _SCAN_EVERY_S:
+            self._scanned_at = now
+            self._scan(now, pids, others, whole_machine=_spans_machine(tightest, ceilings[0]))
+        cap = self._rule.limit_bytes(self.probe.total())
+        room = tightest.free + ours
+        return PoolReading(
+            self.id,
+            "host",
+            "host memory",
+            tightest.limit,
+            tightest.source,
+            tightest.free,
+            ours,
+            self._rule.reserve_bytes(room if cap is None else min(room, cap)),
+            cap,
+            outsiders=self._holders,
+        )
+
+    def _scan(
+        self, now: float, pids: Collection[int], others: Sequence[Notice], *, whole_machine: bool
+    ) -> None:
+        leased = {pid for notice in others for pid in (notice.agent, *notice.pids)}
+        holders = []
+        for holder in self._outsiders.scan(now, {*pids, *self._family, *leased}):
+            if holder.pid == self._driver:
+                self.driver_bytes = holder.used
+            elif whole_machine or _shares_cgroup(holder.pid):
+                holders.append(holder)
+        for notice in others:
+            if held := notice.held.get("host", 0):
+                holders.append(Holder("another sweep's trials", notice.agent, held, held))
+        self._holders = tuple(holders)
+
+
+def _spans_machine(ceiling: Ceiling, physical: Ceiling) -> bool:
+    return ceiling.used == physical.used
+
+
+def _shares_cgroup(pid: int | None) -> bool:
+    """Another job on a shared machine takes nothing from a limit that is ours alone."""
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/cgroup").read_bytes() == Path("/proc/self/cgroup").read_bytes()
+    return False

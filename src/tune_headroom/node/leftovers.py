@@ -1,0 +1,54 @@
+"""Ends what a trial left behind, once it is idle and in another trial's way."""
+
+from dataclasses import dataclass
+
+from tune_headroom.core.readings import GuardEvent
+from tune_headroom.node import suspension
+from tune_headroom.node.workers import Worker, Workers
+from tune_headroom.units import format_bytes, format_seconds
+
+IDLE_S = 60.0
+_GRACE_S = 10.0
+_LOOK_EVERY_S = 1.0
+
+
+@dataclass
+class _Vigil:
+    activity: float
+    active_at: float
+    asked_at: float | None = None
+
+
+class Leftovers:
+    def __init__(self, workers: Workers) -> None:
+        self._workers = workers
+        self._vigils: dict[int, _Vigil] = {}
+        self._looked_at = 0.0
+
+    def tend(self, now: float, ended: list[Worker], wanted: dict[str, int]) -> list[GuardEvent]:
+        """`wanted` has the pools in which a trial waits for room."""
+        if now - self._looked_at < _LOOK_EVERY_S:
+            return []
+        self._looked_at = now
+        orphaned = [worker for worker in ended if not worker.alive]
+        self._vigils = {w.id: self._vigils.get(w.id) or _Vigil(-1.0, now) for w in orphaned}
+        events = []
+        for worker in orphaned:
+            vigil, activity = self._vigils[worker.id], self._workers.trees.activity(worker.key)
+            processes = self._workers.signalable(worker)
+            if activity != vigil.activity:
+                vigil.activity, vigil.active_at = activity, now
+            held = sum(worker.used.get(pool, 0) for pool in wanted)
+            if vigil.asked_at is not None:
+                if now - max(vigil.asked_at, vigil.active_at) > _GRACE_S:
+                    suspension.kill(processes)
+            elif processes and held and now - vigil.active_at >= IDLE_S:
+                vigil.asked_at = now
+                suspension.terminate(processes)
+                pids = ", ".join(str(process.pid) for process in processes)
+                reason = (
+                    f"its leftover processes ({pids}) hold {format_bytes(held)} that another "
+                    f"trial waits for, and have been idle for {format_seconds(IDLE_S)}"
+                )
+                events.append(GuardEvent("terminate", worker.lease, worker.id, held, reason))
+        return events

@@ -1,0 +1,327 @@
+"""A node's share of the work, free of Ray: measure, grant leases and keep guard."""
+
+import os
+import shutil
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from tune_headroom.config.sizes import PoolRule
+from tune_headroom.core import grants
+from tune_headroom.core.pressure import Guard, Occupant, Pressure, Remedy
+from tune_headroom.core.readings import (
+    GuardEvent,
+    NodeReading,
+    Orders,
+    PoolReading,
+    WorkerReading,
+)
+from tune_headroom.node import suspension
+from tune_headroom.node.board import Board, Notice
+from tune_headroom.node.cards import Cards, needed
+from tune_headroom.node.host import Host
+from tune_headroom.node.leftovers import Leftovers
+from tune_headroom.node.slot import Gate, Position, Slot, shared_directory, sweep_directory
+from tune_headroom.node.workers import Worker, Workers
+from tune_headroom.probes.host import HostProbe
+from tune_headroom.units import GiB
+
+QUICK_S = 0.02
+CALM_S = 0.1
+_GROWTH_PER_CORE = 2 * GiB
+"""Bytes a second that one core can fault in."""
+_BOARD_EVERY_S = 0.25
+_CARDS_EVERY_S = 0.08
+_DYING_S = 2.0
+
+
+@dataclass(frozen=True)
+class Brief:
+    """What a node is told once about the sweep."""
+
+    sweep: str
+    host: PoolRule
+    gpu: PoolRule
+    enforce: bool = True
+    driver: int | None = None
+    """The driver's pid, if it runs on this node."""
+
+
+class Warden:
+    """Not thread-safe."""
+
+    def __init__(
+        self, brief: Brief, node: str, probe: HostProbe, environ: Mapping[str, str], raylet: int
+    ) -> None:
+        self.orders: Orders | None = None
+        self._brief = brief
+        self._directory = sweep_directory(brief.sweep, node)
+        self._workers = Workers(brief.sweep, self._directory, raylet)
+        self._host = Host(node, probe, brief.host, brief.driver)
+        self._cards = Cards(node, environ, brief.gpu)
+        self._board = Board(shared_directory(), self._directory.name)
+        self._leftovers = Leftovers(self._workers)
+        self._suspender = suspension.Suspender()
+        self._guard = Guard()
+        self._pools: list[PoolReading] = []
+        self._least: dict[str, tuple[int, int]] = {}
+        self._events: list[GuardEvent] = []
+        self._notice = Notice(brief.sweep)
+        self._others: list[Notice] = []
+        self._board_at = self._cards_at = self._granted_at = 0.0
+        self._cores = os.cpu_count() or 1
+
+    def tick(self) -> float:
+        """One round. Gives the seconds until the next is due."""
+        now, orders = time.monotonic(), self.orders
+        if orders is None:
+            return CALM_S
+        self._measure(now, orders)
+        leased = {
+            w.lease: w for w in self._workers if w.lease in orders.leases and w.slot and w.alive
+        }
+        ended = self._let_go_of_ended(now, orders)
+        if not self._brief.enforce:
+            return CALM_S
+        self._grant(now, orders, leased)
+        hurry = self._keep_guard(now, orders, leased, ended)
+        self._events += self._leftovers.tend(now, ended, orders.wanted)
+        if hurry:
+            return QUICK_S / 4
+        host = self._pools[0]
+        fastest = _GROWTH_PER_CORE * self._cores if leased else _GROWTH_PER_CORE
+        young = now - self._granted_at < 1.0 or any(
+            order.go and not (lease in leased and leased[lease].granted)
+            for lease, order in orders.leases.items()
+        )
+        until_line = (host.headroom - host.reserve) / fastest / 2
+        return QUICK_S if young else min(max(until_line, QUICK_S), CALM_S)
+
+    def _measure(self, now: float, orders: Orders) -> None:
+        host = self._host.id
+        self._workers.refresh(now, {order.worker for order in orders.leases.values()}, host)
+        cards = self._pools[1:]
+        if now - self._cards_at >= _CARDS_EVERY_S:
+            self._cards_at, cards = now, self._cards.read(now, self._workers)
+        for worker in self._workers:
+            if worker.slot is not None:
+                self._follow(worker, worker.slot, now)
+        ours = sum(worker.used[host] for worker in self._workers)
+        pids = self._workers.trees.all_pids()
+        self._pools = [self._host.read(now, ours, pids, self._others), *cards]
+        for pool in self._pools:
+            room, headroom = self._least.get(pool.id, (pool.room, pool.headroom))
+            self._least[pool.id] = (min(room, pool.room), min(headroom, pool.headroom))
+
+    def _follow(self, worker: Worker, slot: Slot, now: float) -> None:
+        host = self._host.id
+        slot.heartbeat = now
+        if slot.position == Position.NOT_READY:
+            return
+        if slot.gate_for != slot.lease:
+            slot.gate, slot.suspended_seconds = Gate.CLOSED, 0.0
+            slot.host_peak = slot.gpu_peak = 0
+            slot.host_base = worker.used[host]
+            slot.gate_for = slot.lease
+            worker.granted, worker.peak, worker.floor = False, {}, sum(worker.used.values())
+            if not self._brief.enforce:
+                slot.gate = Gate.OPEN
+        worker.lease, worker.base = slot.lease, slot.host_base
+        if slot.position != Position.BEFORE_START and not worker.granted:
+            # An earlier agent granted it, or none was asked.
+            worker.granted, slot.gate = True, Gate.OPEN
+        if slot.peaks_epoch != slot.epoch:
+            slot.host_peak, slot.gpu_peak, worker.peak = 0, 0, {}
+            slot.peaks_epoch = slot.epoch
+        elif worker.granted and worker.ended_at is None:
+            slot.host_peak = worker.peak[host] = max(slot.host_peak, worker.used[host])
+            slot.gpu_peak = max((n for p, n in self._peaks(worker).items() if p != host), default=0)
+
+    def _peaks(self, worker: Worker) -> dict[str, int]:
+        slot, host = worker.slot, self._host.id
+        return {
+            pool: peak if pool == host or slot is None else needed(peak, worker.used[pool], slot)
+            for pool, peak in worker.peak.items()
+        }
+
+    def _let_go_of_ended(self, now: float, orders: Orders) -> list[Worker]:
+        wanted = {order.worker for order in orders.leases.values()} | orders.spares
+        ended = []
+        for worker in self._workers:
+            if worker.lease not in orders.leases:
+                self._resume(worker, now)
+                worker.held = False
+                # An actor can hear of its lease before the agent does.
+                if worker.slot is not None and worker.lease <= orders.issued:
+                    worker.slot.gate = Gate.CANCELLED
+            if worker.id in wanted and worker.alive and not worker.killed:
+                worker.ended_at = None
+            elif worker.id <= orders.issued:
+                worker.ended_at = worker.ended_at or now
+                ended.append(worker)
+        return ended
+
+    def _grant(self, now: float, orders: Orders, leased: Mapping[int, Worker]) -> None:
+        gated = {
+            lease: worker.used
+            for lease, worker in leased.items()
+            if worker.phase == "gated" and orders.leases[lease].go and self._on_its_cards(worker)
+        }
+        if not gated and now - self._board_at < _BOARD_EVERY_S:
+            return
+        try:
+            with self._board.locked():
+                self._board_at, self._others = now, self._board.others()
+                running = {lease: w.used for lease, w in leased.items() if w.granted}
+                pools = [self._with_promises(pool, owed=False) for pool in self._pools]
+                for lease in grants.grant(orders.leases, pools, running, gated):
+                    worker = leased[lease]
+                    assert worker.slot is not None
+                    worker.granted, worker.slot.gate, self._granted_at = True, Gate.OPEN, now
+                self._post(orders, leased)
+        except TimeoutError:
+            return
+
+    def _on_its_cards(self, worker: Worker) -> bool:
+        assert self.orders is not None and worker.slot is not None
+        if not self._pools[1:] or not worker.slot.asked_for_gpu:
+            return True
+        planned = self.orders.leases[worker.lease].upfront.keys() - {self._host.id}
+        known = {pool.id for pool in self._pools}
+        return worker.cards is not None and (not planned or known & {*worker.cards} <= planned)
+
+    def _post(self, orders: Orders, leased: Mapping[int, Worker]) -> None:
+        used = {lease: worker.used for lease, worker in leased.items() if worker.granted}
+        # Others cannot see our plan, so they get no share of what is on loan.
+        full = {
+            lease: replace(order, upfront={**order.upfront, self._host.id: order.claim})
+            for lease, order in orders.leases.items()
+        }
+        self._notice = Notice(
+            self._brief.sweep,
+            held={_resource(pool.id): pool.ours for pool in self._pools},
+            promised={_resource(p.id): grants.unspent(full, used, p.id) for p in self._pools},
+            wanted={_resource(pool): count for pool, count in orders.wanted.items()},
+            pids=sorted(self._workers.trees.all_pids()),
+            granted_at=self._granted_at,
+        )
+        self._board.post(self._notice)
+
+    def _with_promises(self, pool: PoolReading, *, owed: bool) -> PoolReading:
+        resource = _resource(pool.id)
+        promised = sum(
+            notice.promised.get(resource, 0)
+            + (notice.owed_before(self._notice, resource) if owed else 0)
+            for notice in self._others
+        )
+        return replace(pool, promised=promised) if promised else pool
+
+    def _keep_guard(
+        self, now: float, orders: Orders, leased: Mapping[int, Worker], ended: list[Worker]
+    ) -> bool:
+        """Tells if a trial is having its moment to run, and must be watched closely."""
+        host = self._pools[0]
+        dying = [w for w in ended if now - (w.ended_at or now) < _DYING_S]
+        pressure = Pressure(
+            host.headroom,
+            host.reserve,
+            returning=sum(worker.used[host.id] for worker in ended),
+            dying=sum(worker.used[host.id] for worker in dying),
+            crowded=orders.crowded,
+            harmless=host.room == host.cap,
+        )
+        present = {lease: worker for lease, worker in leased.items() if not worker.killed}
+        occupants = [self._occupant(worker, orders, now) for worker in present.values()]
+        remedies = self._guard.decide(now, pressure, occupants)
+        for remedy in remedies:
+            self._apply(remedy, present[remedy.lease], now)
+        return any(remedy.action == "resume" for remedy in remedies)
+
+    def _occupant(self, worker: Worker, orders: Orders, now: float) -> Occupant:
+        slot, order = worker.slot, orders.leases[worker.lease]
+        assert slot is not None
+        worked = slot.worked(worker.suspended_at or now)
+        return Occupant(
+            worker.lease,
+            worker.used[self._host.id],
+            order.claim,
+            order.rank,
+            work=0.0 if slot.is_saved else max(worked - max(slot.saved_at, 0.0), 1e-3),
+            worth=order.worth,
+            at_gate=slot.position == Position.BETWEEN_REPORTS,
+            started=worker.granted,
+        )
+
+    def _apply(self, remedy: Remedy, worker: Worker, now: float) -> None:
+        assert worker.slot is not None
+        if remedy.action == "suspend":
+            if self._suspender.suspend(worker.key, self._workers.signalable(worker), now):
+                worker.suspended_at = worker.suspended_at or now
+            return
+        if remedy.action in ("pause", "evict"):
+            suspension.kill(self._workers.signalable(worker))
+            worker.killed = True
+        if remedy.action != "hold":
+            self._resume(worker, now)
+        if remedy.action != "resume":
+            worker.held = remedy.action == "hold"
+            worker.slot.gate = Gate.OPEN if remedy.action == "release" else Gate.CLOSED
+            used = worker.used[self._host.id]
+            self._events.append(
+                GuardEvent(remedy.action, worker.lease, worker.id, used, remedy.reason)
+            )
+
+    def _resume(self, worker: Worker, now: float) -> None:
+        if worker.suspended_at is not None:
+            if worker.slot is not None:
+                worker.slot.suspended_seconds += now - worker.suspended_at
+            worker.suspended_at = None
+            self._suspender.resume(worker.key)
+
+    def reading(self) -> NodeReading:
+        now = time.monotonic()
+        pools = []
+        for pool in self._pools:
+            room, headroom = self._least.pop(pool.id, (pool.room, pool.headroom))
+            pool = replace(pool, least_room=room, least_headroom=headroom)
+            pools.append(self._with_promises(pool, owed=True))
+        events, self._events = tuple(self._events), []
+        return NodeReading(
+            tuple(pools),
+            {worker.id: self._describe(worker, now) for worker in self._workers},
+            events,
+            self._host.probe.oom_kills(),
+            self._host.driver_bytes,
+            tuple(self._cards.faults()),
+        )
+
+    def _describe(self, worker: Worker, now: float) -> WorkerReading:
+        slot = worker.slot
+        return WorkerReading(
+            worker.lease,
+            worker.phase,
+            dict(worker.used),
+            self._peaks(worker),
+            worker.base,
+            worker.floor,
+            slot.worked(worker.suspended_at or now) if slot else 0.0,
+            worker.held,
+            worker.cards,
+            slot.pid if slot else None,
+            slot.greedy.decode(errors="ignore") or None if slot else None,
+        )
+
+    def close(self) -> None:
+        """Leaves nothing suspended, and nobody waiting at a gate."""
+        self._suspender.close()
+        for worker in self._workers:
+            if worker.slot is not None:
+                worker.slot.gate = Gate.CANCELLED
+        self._board.close()
+        self._cards.close()
+        shutil.rmtree(self._directory, ignore_errors=True)
+
+
+def _resource(pool: str) -> str:
+    """What a pool is called among sweeps, which know one machine by different node ids."""
+    return pool.partition("/")[2]

@@ -1,0 +1,125 @@
+"""The sweep's workers on this node, and what each holds."""
+
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+from tune_headroom.core.readings import Phase
+from tune_headroom.node.slot import WORKER_VARIABLE, Position, Slot, open_slot, slot_path
+from tune_headroom.probes.processes import ProcessTrees
+from tune_headroom.probes.tagged import TaggedWorkers
+
+_SEARCH_EVERY_S = 0.5
+_SEARCH_WHILE_STARTING_S = 0.04
+
+
+@dataclass(eq=False)
+class Worker:
+    """A trial's actor with all that it started. Sizes are by pool id."""
+
+    id: int
+    lease: int
+    slot: Slot | None = None
+    """None until the actor has made it, and on a node that has only tasks or actors of its own."""
+    alive: bool = True
+    used: dict[str, int] = field(default_factory=dict)
+    peak: dict[str, int] = field(default_factory=dict)
+    base: int = 0
+    floor: int = 0
+    cards: tuple[str, ...] | None = None
+    granted: bool = False
+    held: bool = False
+    suspended_at: float | None = None
+    killed: bool = False
+    ended_at: float | None = None
+
+    @property
+    def key(self) -> str:
+        return str(self.id)
+
+    @property
+    def phase(self) -> Phase:
+        if not self.alive:
+            return "gone"
+        if self.slot is None or self.slot.position == Position.NOT_READY:
+            return "starting"
+        waiting = self.slot.position == Position.BEFORE_START and not self.granted
+        return "gated" if waiting else "running"
+
+
+class Workers:
+    def __init__(self, sweep: str, directory: Path, raylet: int) -> None:
+        self.trees = ProcessTrees()
+        self._prefix = f"{sweep}/"
+        self._directory = directory
+        self._tagged = TaggedWorkers(raylet, WORKER_VARIABLE)
+        self._workers: dict[int, Worker] = {}
+        self._searched_at = -_SEARCH_EVERY_S
+
+    def __iter__(self) -> Iterator[Worker]:
+        return iter(list(self._workers.values()))
+
+    def refresh(self, now: float, expected: Collection[int], host: str) -> None:
+        """Workers in `expected` stay listed after they have gone, for their last figures."""
+        awaited = any(w not in self._workers or self._workers[w].slot is None for w in expected)
+        if now - self._searched_at >= (_SEARCH_WHILE_STARTING_S if awaited else _SEARCH_EVERY_S):
+            self._searched_at = now
+            self._search(now)
+        self.trees.refresh(now)
+        for worker in self:
+            worker.alive = self.trees.root_alive(worker.key)
+            worker.used[host] = self.trees.footprint(worker.key)
+            if self.trees.empty(worker.key) and worker.id not in expected:
+                self._forget(worker)
+
+    def _search(self, now: float) -> None:
+        for pid, tag in self._tagged.newcomers(now):
+            if tag.startswith(self._prefix):
+                worker_id = int(tag.removeprefix(self._prefix))
+                if worker_id in self._workers:
+                    self.trees.attach(str(worker_id), pid)
+                else:
+                    self._adopt(worker_id, pid)
+        for path in self._directory.glob("*.slot"):
+            worker = self._workers.get(int(path.stem))
+            if worker is None or worker.slot is None:
+                with suppress(OSError):
+                    self._open(path, worker)
+
+    def _open(self, path: Path, worker: Worker | None) -> None:
+        slot = open_slot(path)
+        if not slot.pid:
+            return
+        if worker is None or slot.pid not in self.trees.pids(worker.key):
+            # The slot may be from before this agent's time, and its pid someone else's by now.
+            worker = self._adopt(int(path.stem), slot.pid) if self._is_tagged(slot.pid) else None
+        if worker is None:
+            path.unlink()
+        else:
+            worker.slot = slot
+
+    def _is_tagged(self, pid: int) -> bool:
+        try:
+            return psutil.Process(pid).environ().get(WORKER_VARIABLE, "").startswith(self._prefix)
+        except psutil.Error:
+            return False
+
+    def _adopt(self, worker_id: int, pid: int) -> Worker | None:
+        marker = str(slot_path(self._directory, worker_id))
+        if not self.trees.adopt(str(worker_id), pid, marker=marker):
+            return None
+        return self._workers.setdefault(worker_id, Worker(worker_id, lease=worker_id))
+
+    def _forget(self, worker: Worker) -> None:
+        del self._workers[worker.id]
+        self.trees.forget(worker.key)
+        worker.slot = None
+        with suppress(OSError):
+            slot_path(self._directory, worker.id).unlink()
+
+    def signalable(self, worker: Worker) -> list[psutil.Process]:
+        """The actor and its descendants. Ray's other workers may serve several trials."""
+        return self.trees.family(worker.key) if worker.slot is not None else []

@@ -1,0 +1,35 @@
+"""Finds the raylet's workers that carry a tag in their environment."""
+
+from contextlib import suppress
+
+import psutil
+
+_TAGGED_WITHIN_S = 30.0
+"""A worker gets its environment only as its launcher hands over to it."""
+
+
+class TaggedWorkers:
+    def __init__(self, raylet: int, variable: str) -> None:
+        self._raylet = raylet
+        self._variable = variable
+        self._seen: set[int] = set()
+        self._unsure: dict[int, tuple[psutil.Process, float]] = {}
+
+    def newcomers(self, now: float) -> list[tuple[int, str]]:
+        """Each tagged worker once, oldest first."""
+        pids = set(psutil.pids())
+        for pid in pids - self._seen:
+            with suppress(psutil.Error):
+                process = psutil.Process(pid)
+                if process.ppid() == self._raylet:
+                    self._unsure[pid] = (process, now)
+        self._seen = pids
+        found = []
+        for pid, (process, since) in list(self._unsure.items()):
+            with suppress(psutil.Error):
+                if tag := process.environ().get(self._variable):
+                    found.append((process.create_time(), pid, tag))
+                elif now - since < _TAGGED_WITHIN_S and not process.name().startswith("ray::"):
+                    continue
+            del self._unsure[pid]
+        return [(pid, tag) for _, pid, tag in sorted(found)]
