@@ -1,0 +1,197 @@
+"""The agents: one on each node that can run trials, replaced when it dies."""
+
+import os
+import re
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import ray
+from ray.exceptions import ActorUnschedulableError, GetTimeoutError, RayActorError, RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from tune_headroom.core.ledger import Demand
+from tune_headroom.core.readings import NodeReading, Orders
+from tune_headroom.node.agent import HeadroomAgent
+from tune_headroom.node.warden import Brief
+from tune_headroom.probes.frameworks import sharing_environment
+from tune_headroom.tune.errors import HeadroomError
+from tune_headroom.tune.internals.actors import Request
+
+_LIST_NODES_EVERY_S = 2.0
+_RESTART_AFTER_S = 0.5
+_BUSY_SYNC_S = 0.03
+_CALM_SYNC_S = 0.25
+_MOST_SYNCS_PER_S = 200
+_WAIT_FOR_AGENT_S = 2.0
+
+_RemoteAgent: Any = ray.remote(num_cpus=0)(HeadroomAgent)
+
+
+@dataclass
+class Post:
+    """One node, and our agent there."""
+
+    node: str
+    name: str
+    resources: Mapping[str, float]
+    labels: Mapping[str, str]
+    agent: Any = None
+    reply: Any = None
+    sent: Orders | None = None
+    sent_at: float = 0.0
+    heard_at: float = field(default_factory=time.monotonic)
+    failed_at: float = 0.0
+    variables: Any = None
+    """Which allocator variables the node's workers already have set."""
+
+
+class Fleet:
+    def __init__(self, brief: Brief, system_config: Mapping[str, object]) -> None:
+        self.posts: dict[str, Post] = {}
+        self._brief = brief
+        self._system_config = system_config
+        self._home = ray.get_runtime_context().get_node_id()
+        self._bundles: list[dict[str, float]] = []
+        self._listed_at = -_LIST_NODES_EVERY_S
+
+    def follow_nodes(self, now: float) -> list[str]:
+        """Gives the nodes that have gone."""
+        if now - self._listed_at < _LIST_NODES_EVERY_S:
+            return []
+        self._listed_at = now
+        alive = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
+        for node_id, node in alive.items():
+            resources = node["Resources"]
+            useful = any(_holds(resources, bundle) for bundle in self._bundles or [{"CPU": 1e-3}])
+            if useful and node_id not in self.posts:
+                name = f"{node['NodeManagerHostname']} ({node_id[:6]})"
+                self.posts[node_id] = Post(node_id, name, resources, node.get("Labels", {}))
+        gone = [node_id for node_id in self.posts if node_id not in alive]
+        for node_id in gone:
+            del self.posts[node_id]
+        return gone
+
+    def on_one_node(self, request: Request) -> bool:
+        if len(request.bundles) > 1 and "SPREAD" in request.strategy:
+            return False
+        total = _total(request.bundles)
+        return any(_holds(post.resources, total) for post in self.posts.values())
+
+    def demand(self, request: Request) -> Demand:
+        """What a trial takes on the node of its own actor."""
+        for bundle in request.bundles:
+            if bundle not in self._bundles:
+                self._bundles.append(bundle)
+                self._listed_at = -_LIST_NODES_EVERY_S
+        count = len(request.bundles) if self.on_one_node(request) else 1
+        resources = tuple(sorted(_total(request.bundles[:count]).items()))
+        selector = [rule for rules in request.selectors[:count] for rule in rules.items()]
+        if not selector:
+            return Demand(resources)
+        nodes = frozenset(
+            post.node
+            for post in self.posts.values()
+            if all(_label_matches(post.labels.get(key), rule) for key, rule in selector)
+        )
+        return Demand(resources, nodes)
+
+    def collect(self, now: float) -> Iterator[tuple[Post, NodeReading]]:
+        asked = {post.reply: post for post in self.posts.values() if post.reply is not None}
+        ready = ray.wait(list(asked), num_returns=len(asked), timeout=0)[0] if asked else []
+        for reply in ready:
+            if (reading := self._receive(asked[reply], now, None)) is not None:
+                yield asked[reply], reading
+
+    def send(
+        self, now: float, orders_for: Callable[[str], Orders], *, changed: set[str], busy: bool
+    ) -> None:
+        interval = max(_BUSY_SYNC_S if busy else _CALM_SYNC_S, len(self.posts) / _MOST_SYNCS_PER_S)
+        for post in self.posts.values():
+            if post.reply is None and (post.node in changed or now - post.sent_at >= interval):
+                self._send(post, orders_for(post.node), now)
+                changed.discard(post.node)
+
+    def ask_now(self, node: str, orders: Orders) -> Iterator[tuple[Post, NodeReading]]:
+        """The reading under way, and one taken after this call. Waits a little for each."""
+        post = self.posts.get(node)
+        for fresh in (False, True) if post is not None and post.agent is not None else ():
+            assert post is not None
+            if fresh and post.reply is None and post.agent is not None:
+                self._send(post, orders, time.monotonic())
+            if post.reply is not None:
+                reading = self._receive(post, time.monotonic(), _WAIT_FOR_AGENT_S)
+                if reading is not None:
+                    yield post, reading
+
+    def _send(self, post: Post, orders: Orders, now: float) -> None:
+        if post.agent is None:
+            if now - post.failed_at < _RESTART_AFTER_S:
+                return
+            brief = replace(self._brief, driver=os.getpid() if post.node == self._home else None)
+            post.agent = _RemoteAgent.options(
+                scheduling_strategy=NodeAffinitySchedulingStrategy(post.node, soft=False)
+            ).remote(brief, post.node, self._system_config)
+            post.variables = post.agent.variables_set.remote(list(sharing_environment({})))
+        post.reply, post.sent, post.sent_at = post.agent.sync.remote(orders), orders, now
+
+    def _receive(self, post: Post, now: float, timeout: float | None) -> NodeReading | None:
+        try:
+            reading: NodeReading = ray.get(post.reply, timeout=timeout)
+            if not isinstance(post.variables, list):
+                post.variables = ray.get(post.variables)
+        except GetTimeoutError:
+            return None
+        except (RayError, ActorUnschedulableError) as error:
+            self._lose(post, error, now)
+            return None
+        post.reply, post.heard_at = None, now
+        return reading
+
+    def _lose(self, post: Post, error: Exception, now: float) -> None:
+        ray.kill(post.agent)
+        post.agent, post.reply, post.failed_at = None, None, now
+        if isinstance(error, RayActorError) and error.actor_init_failed:
+            if "No module named 'tune_headroom" in str(error):
+                raise HeadroomError(
+                    f"tune-headroom is not installed on node {post.name}. Install it on every "
+                    "node, or add it to the job's runtime_env."
+                ) from error
+            if "MemoryError" not in str(error):
+                message = f"tune-headroom's agent could not start on node {post.name}: {error}"
+                raise HeadroomError(message) from error
+
+    def broadcast(self, orders: Orders) -> None:
+        for post in self.posts.values():
+            if post.agent is not None:
+                post.agent.sync.remote(orders)
+
+    def close(self) -> None:
+        agents = [post.agent for post in self.posts.values() if post.agent is not None]
+        self.posts = {}
+        if agents and ray.is_initialized():
+            # An agent that does not answer is killed, and its watchdog resumes what it stopped.
+            with suppress(RayError):
+                ray.get([agent.close.remote() for agent in agents], timeout=_WAIT_FOR_AGENT_S)
+            for agent in agents:
+                ray.kill(agent)
+
+
+def _total(bundles: list[dict[str, float]]) -> dict[str, float]:
+    total: Counter[str] = Counter()
+    for bundle in bundles:
+        total.update(bundle)
+    return dict(total)
+
+
+def _holds(resources: Mapping[str, float], bundle: Mapping[str, float]) -> bool:
+    return all(resources.get(name, 0) >= amount for name, amount in bundle.items())
+
+
+def _label_matches(label: str | None, rule: str) -> bool:
+    negated, listed, single = re.fullmatch(r"(!?)(?:in\((.*)\)|(.*))", rule).groups()  # type: ignore[union-attr]
+    values = [value.strip() for value in listed.split(",")] if listed else [single]
+    return (label in values) != bool(negated)

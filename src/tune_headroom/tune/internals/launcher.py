@@ -1,0 +1,208 @@
+"""Gives each lease an actor: a new one on its node and card, or one that is idle."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from ray.tune.experiment import Trial
+from ray.tune.experiment.trial import _get_trainable_kwargs, _Location
+
+from tune_headroom.core.ledger import Lease
+from tune_headroom.tune.internals.actors import ActorClasses, Request, pinned
+from tune_headroom.tune.internals.memo import Memo
+from tune_headroom.tune.internals.trainable import Pass
+from tune_headroom.tune.steering import Steering
+from tune_headroom.tune.sweep import Sweep
+
+_PLACED_WITHIN_S = 10.0
+_AVOID_NODE_S = 30.0
+_AVOID_CARD_S = 2.0
+
+
+@dataclass
+class _Launch:
+    trial: Trial
+    memo: Memo
+    lease: Lease
+    steering: Steering | None = None
+    asked_at: float | None = None
+
+
+class Launcher:
+    def __init__(self, controller: Any, sweep: Sweep) -> None:
+        self._controller = controller
+        self._manager = controller._actor_manager
+        self._sweep = sweep
+        self._classes = ActorClasses()
+        self._launches: dict[str, _Launch] = {}
+        """Until Ray has placed the trial."""
+        self._idle: dict[int, Any] = {}
+        self._just_ended: Lease | None = None
+        self._closed = False
+
+    def pass_for(self, trial: Trial, memo: Memo) -> Pass:
+        lease = self._sweep.lease(trial.trial_id)
+        assert lease is not None
+        request = Request.of(trial)
+        gpus = 0.0 if request.headless else request.bundles[0].get("GPU", 0.0)
+        sweep, replays = self._sweep, memo.seen is not None
+        return Pass(sweep.id, lease.worker, lease.id, gpus, memo.attempt, sweep.enforce, replays)
+
+    def start(self, trial: Trial, memo: Memo) -> None:
+        controller, lease = self._controller, self._sweep.lease(trial.trial_id)
+        assert lease is not None
+        trial.init_local_path()
+        controller._mark_trial_to_checkpoint(trial)
+        trial.set_location(_Location())
+        if lease.reused:
+            self._bind(trial, self._idle.pop(lease.worker))
+            controller._schedule_trial_reset(trial, trial.config, trial.experiment_tag)
+        else:
+            self._launches[trial.trial_id] = launch = _Launch(trial, memo, lease)
+            if not self._must_steer(launch):
+                self._ask_ray(launch)
+
+    def _bind(self, trial: Trial, actor: Any) -> None:
+        self._controller._trial_to_actor[trial] = actor
+        self._controller._actor_to_trial[actor] = trial
+
+    def _must_steer(self, launch: _Launch) -> bool:
+        lease = launch.lease
+        gpus = self.pass_for(launch.trial, launch.memo).gpus
+        return (
+            bool(lease.cards)
+            and gpus == lease.ticket.demand.gpus
+            and (0 < len(lease.cards) < lease.node.resources.get("GPU", 0))
+        )
+
+    def _ask_ray(self, launch: _Launch) -> None:
+        controller, trial, lease = self._controller, launch.trial, launch.lease
+        request = trial.placement_group_factory
+        if self._sweep.enforce:
+            together = self._sweep.fleet.on_one_node(Request.of(trial))
+            request = pinned(trial, lease.node.id, all_bundles=together)
+        actor = self._manager.add_actor(
+            cls=self._classes.get(trial, self._sweep.variables_for(lease)),
+            resource_request=request,
+            kwargs={**_get_trainable_kwargs(trial), "headroom": self.pass_for(trial, launch.memo)},
+            on_start=controller._actor_started,
+            on_stop=controller._actor_stopped,
+            on_error=controller._actor_failed,
+        )
+        self._bind(trial, actor)
+        launch.asked_at = time.monotonic()
+
+    def tend(self) -> None:
+        """Moves on the launches that wait for a card to be cleared, or for Ray."""
+        now, steered = time.monotonic(), set()
+        for launch in list(self._launches.values()):
+            trial, node = launch.trial, launch.lease.node
+            if node.id not in self._sweep.planner.nodes:
+                self._controller.withdraw(trial)
+            elif launch.asked_at is None:
+                if node.id not in steered:
+                    self._steer(launch, now)
+                steered.add(node.id)
+            elif self._manager.is_actor_started(self._controller._trial_to_actor[trial]):
+                self._finish(trial)
+            elif now - launch.asked_at > _PLACED_WITHIN_S and self._sweep.has_choice(launch.lease):
+                node.busy_until = now + _AVOID_NODE_S
+                self._controller.withdraw(trial)
+            elif launch.steering is not None:
+                steered.add(node.id)
+
+    def _steer(self, launch: _Launch, now: float) -> None:
+        lease = launch.lease
+        if launch.steering is None:
+            cards = [card.reading.card or "" for card in lease.cards]
+            launch.steering = Steering(lease.node.id, lease.ticket.demand.gpus, cards)
+        state = launch.steering.poll()
+        if state == "ready":
+            self._ask_ray(launch)
+        elif state == "unavailable":
+            for card in lease.cards:
+                card.unavailable_until = now + _AVOID_CARD_S
+            self._controller.withdraw(launch.trial)
+
+    def _finish(self, trial: Trial) -> None:
+        launch = self._launches.pop(trial.trial_id, None)
+        if launch is not None and launch.steering is not None:
+            launch.steering.close()
+
+    def unplaced(self) -> list[tuple[Trial, float]]:
+        """The trials that have memory but wait for Ray's resources, and since when."""
+        return [(l.trial, l.asked_at) for l in self._launches.values() if l.asked_at]  # noqa: E741
+
+    @contextmanager
+    def introducing(self, trial: Trial) -> Iterator[None]:
+        """Tune would block on a new actor's host and pid, and not survive its being killed."""
+
+        def set_ray_actor(actor: Any) -> None:
+            del trial.set_ray_actor
+            trial.temporary_state.ray_actor = actor
+            trial._default_result_or_future = {"trial_id": trial.trial_id, "config": trial.config}
+            self._controller._schedule_trial_task(
+                trial,
+                "get_auto_filled_metrics",
+                kwargs={"debug_metrics_only": True},
+                on_result=lambda trial, facts: setattr(trial, "_default_result_or_future", facts),
+                on_error=self._controller._trial_task_failure,
+            )
+
+        self._finish(trial)
+        trial.set_ray_actor = set_ray_actor  # type: ignore[method-assign]
+        try:
+            yield
+        finally:
+            vars(trial).pop("set_ray_actor", None)
+
+    def ending(self, trial: Trial, lease: Lease | None) -> None:
+        self._finish(trial)
+        self._just_ended = lease
+
+    def keep(self, trial: Trial) -> bool:
+        """Keeps the actor of the trial that is ending, if another trial may have use for it."""
+        controller, lease = self._controller, self._just_ended
+        actor = controller._trial_to_actor[trial]
+        healthy = actor in controller._started_actors and self._manager.is_actor_started(actor)
+        wanted = controller._reuse_actors and not self._closed
+        if lease is None or not wanted or not healthy or trial in controller._resetting_trials:
+            return False
+        if not self._sweep.planner.keep_actor(lease):
+            return False
+        self._idle[lease.worker] = self._unbind(trial)
+        return True
+
+    def _unbind(self, trial: Trial) -> Any:
+        actor = self._controller._trial_to_actor.pop(trial, None)
+        self._controller._actor_to_trial.pop(actor, None)
+        trial.set_ray_actor(None)
+        return actor
+
+    def retire(self, worker: int | None) -> None:
+        if worker is not None and worker in self._idle:
+            self._sweep.planner.drop_actor(worker, time.monotonic())
+            self._controller._remove_actor(self._idle.pop(worker))
+
+    def retire_all(self) -> None:
+        for worker in list(self._idle):
+            self.retire(worker)
+
+    def kill(self, trial: Trial) -> None:
+        self._finish(trial)
+        self._controller._resetting_trials.discard(trial)
+        if actor := self._unbind(trial):
+            self.kill_actor(actor)
+
+    def kill_actor(self, actor: Any) -> None:
+        self._manager.clear_actor_task_futures(actor)
+        actor.set_on_start(None)
+        actor.set_on_error(None)
+        self._manager.remove_actor(actor, kill=True)
+
+    def close(self) -> None:
+        self._closed = True
+        for launch in list(self._launches.values()):
+            self._finish(launch.trial)
