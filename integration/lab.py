@@ -1,0 +1,98 @@
+"""Runs a sweep, and tells what really happened from the trainables' own log."""
+
+import json
+import subprocess
+import sys
+import threading
+from collections import Counter
+from contextlib import contextmanager
+
+import psutil
+from ray import tune
+
+from tune_headroom.explain import journal
+
+
+class Lab:
+    def __init__(self, folder):
+        self.folder = folder
+        self.log = folder / "log.jsonl"
+        self.log.touch()
+        self.experiment = folder / "sweep"
+
+    def tuner(self, trainable, space, *, run=None, **options):
+        options = {"metric": "loss", "mode": "min", **options}
+        run = {"storage_path": str(self.folder), "name": "sweep", "verbose": 0, **(run or {})}
+        return tune.Tuner(
+            trainable,
+            param_space={**space, "log": str(self.log)},
+            tune_config=tune.TuneConfig(**options),
+            run_config=tune.RunConfig(**run),
+        )
+
+    def fit(self, trainable, space, **options):
+        return self.tuner(trainable, space, **options).fit()
+
+    def events(self, event):
+        records = map(json.loads, self.log.read_text().splitlines())
+        return [record for record in records if record["event"] == event]
+
+    def journal(self, event):
+        return [record for record in journal.read(str(self.experiment)) if record["event"] == event]
+
+    @property
+    def repeated_steps(self):
+        counts = Counter((record["trial"], record["step"]) for record in self.events("step"))
+        return sum(counts.values()) - len(counts)
+
+    @property
+    def most_at_once(self):
+        began = {(record["trial"], record["pid"]): record["at"] for record in self.events("start")}
+        ended = {(record["trial"], record["pid"]): record["at"] for record in self.events("step")}
+        spans = [(began[attempt], end) for attempt, end in ended.items()]
+        return max(sum(start <= now < end for start, end in spans) for now, _ in spans)
+
+    def stopped_processes(self):
+        """Those among the trials' processes that are suspended."""
+        pids = {record["pid"] for record in self.events("start")}
+        return [
+            process.pid
+            for process in psutil.process_iter(["status"])
+            if process.pid in pids and process.info["status"] == psutil.STATUS_STOPPED
+        ]
+
+
+def finished(results, steps=4):
+    """How many trials ran to their last step without an error."""
+    return sum(not r.error and r.metrics.get("training_iteration") == steps for r in results)
+
+
+@contextmanager
+def when(condition, action):
+    """Does `action` in the background as soon as `condition` holds, which it must come to."""
+    over, happened = threading.Event(), threading.Event()
+
+    def wait():
+        while not over.wait(0.05):
+            if condition():
+                happened.set()
+                action()
+                return
+
+    thread = threading.Thread(target=wait, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()
+    assert happened.is_set()
+
+
+def outsider(mib, seconds):
+    """Another program, which holds memory for a while."""
+    code = f"import time; block = b'x' * ({mib} << 20); print(flush=True); time.sleep({seconds})"
+    process = subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE)
+    with process.stdout:
+        process.stdout.readline()
+    return process
