@@ -1,0 +1,165 @@
+"""Scenarios for the simulator: the real benchmark's workloads, and seeded families of others."""
+
+import math
+import random
+from collections.abc import Callable
+from dataclasses import replace
+
+from benchmarks.workloads import Config, Workload, loss
+from tune_headroom.sim import Hardware, Job, Scenario, Step
+from tune_headroom.units import GiB, MiB
+
+Shape = Callable[[float, int], list[tuple[float, float, bool]]]
+"""From a trial's seconds and steps to its steps: seconds, share of its peak, whether it reports."""
+
+
+def replay(workload: Workload, seed: int, trials: int | None = None) -> Scenario:
+    on_card = workload.pool == "gpu"
+
+    def job(index: int, config: Config) -> Job:
+        steps = [
+            Step(seconds, gpu=int((workload.process_mib + mib) * MiB))
+            if on_card
+            else Step(seconds, int(mib * MiB))
+            for seconds, mib in workload.steps(config)
+        ]
+        return Job(f"t{index}", config, steps, loss(config, 0) if workload.rungs else 0.0)
+
+    room = workload.room_mib * MiB
+    return Scenario(
+        jobs=[job(*item) for item in enumerate(workload.configs(seed, trials))],
+        nodes=[
+            Hardware(8 * GiB if on_card else room, workload.cpus, 2, (room,) if on_card else ())
+        ],
+        gpus=1 / workload.cpus if on_card else 0.0,
+        cpu_bound=workload.trainable == "xgboost",
+        reuse=workload.reuse_actors,
+        learning=bool(workload.rungs),
+        rungs=workload.rungs,
+        seed=seed,
+    )
+
+
+def _even(share: Callable[[float], float]) -> Shape:
+    return lambda seconds, count: [
+        (seconds / count, share(done / count), True) for done in range(1, count + 1)
+    ]
+
+
+def _validating(first_validation: float) -> Shape:
+    """Loads data for a 24th of its time, first reports after a 12th, and doubles to validate."""
+
+    def shape(seconds: float, count: int) -> list[tuple[float, float, bool]]:
+        epoch = seconds / 24
+        steps = [(epoch, 0.15, False)]
+        for done in range(1, 24):
+            if done / 23 < first_validation:
+                steps.append((epoch, 0.5, True))
+            else:
+                steps += [(0.9 * epoch, 0.5, False), (0.1 * epoch, 1.0, True)]
+        return steps
+
+    return shape
+
+
+SHAPES: dict[str, Shape] = {
+    "flat": _even(lambda progress: 1.0),
+    "growing": _even(lambda progress: progress),
+    "saturating": _even(lambda progress: min(0.3 + 2 * progress, 1.0)),
+    "spike": _even(lambda progress: 1.0 if progress == 1 else 0.4),
+    "validating": _validating(0.0),
+    "validating-late": _validating(0.7),
+    "silent": lambda seconds, count: [(seconds / 20, 0.3, False), (0.95 * seconds, 1.0, True)],
+}
+
+
+def _config(rng: random.Random) -> Config:
+    return {
+        "width": rng.choice((64, 96, 128, 192, 256)),
+        "depth": rng.randint(2, 6),
+        "batch": rng.choice((16, 32, 64)),
+        "lr": 10 ** rng.uniform(-5, -1),
+        "optimizer": rng.choice(("adam", "sgd")),
+    }
+
+
+def _share_of_largest(law: str, config: Config, rng: random.Random) -> float:
+    width, depth, batch = config["width"] / 256, config["depth"] / 6, config["batch"] / 64
+    shares = {
+        "product": width * depth * batch,
+        "sum": 0.5 * width**2 * depth + 0.45 * width * batch + 0.05,
+        "tail": 0.02 + 0.98 * width**2 * depth * batch,
+        "unrelated": math.exp(rng.uniform(math.log(0.08), 0)),
+    }
+    return float(shares[law] * rng.uniform(0.97, 1.0))
+
+
+def drawn(shape: str, seed: int, *, on_card: bool = False) -> tuple[Scenario, bool]:
+    """A random scenario of one shape, and whether its configs explain its sizes."""
+    rng = random.Random(f"{shape}/{seed}/{on_card}")
+    seconds = (12, 300, 4 * 3600)[seed % 3]
+    room = rng.choice((2, 4, 8) if seconds < 60 else (8, 32, 128)) * GiB
+    card = rng.choice((8, 24, 80)) * GiB
+    largest = (card if on_card else room) * rng.uniform(0.35, 0.8)
+    law = rng.choice(("product", "product", "sum", "tail", "unrelated"))
+    larger_take_longer, count = rng.random() < 0.5, rng.choice((6, 10, 20))
+    jobs = []
+    for index in range(rng.choice((20, 32, 48))):
+        config = _config(rng)
+        share = _share_of_largest(law, config, rng)
+        length = seconds * rng.uniform(0.95, 1.05) * (0.6 + 1.5 * share) ** larger_take_longer
+        steps = [
+            # A trial that is loading its data has yet to touch the card.
+            Step(time, 256 * MiB, (part > 0.15) * int(300 * MiB + largest * share * part), reports)
+            if on_card
+            else Step(time, int(largest * share * part), 0, reports)
+            for time, part, reports in SHAPES[shape](length, count)
+        ]
+        jobs.append(Job(f"t{index}", config, steps, abs(math.log10(config["lr"]) + 3)))
+    hardware = Hardware(room, rng.choice((8, 16, 32)), rng.choice((2, 8, 32)))
+    if on_card:
+        hardware = replace(hardware, room=64 * GiB, cards=(card,) * rng.choice((1, 1, 2)))
+    pruned = rng.random() < 0.25
+    scenario = Scenario(
+        jobs=jobs,
+        nodes=[hardware],
+        gpus=0.125 if on_card else 0.0,
+        reuse=rng.random() < 0.2,
+        learning=pruned,
+        rungs=(2, 4) if pruned else (),
+        seed=seed,
+    )
+    return scenario, law != "unrelated"
+
+
+def plentiful(shape: str, seed: int) -> Scenario:
+    """All slots' trials together take a fifth to a half of the room."""
+    scenario, _ = drawn(shape, seed)
+    hardware = replace(scenario.nodes[0], slots=(16, 32)[seed % 2])
+    peaks = sorted(job.peak("host") + scenario.actor for job in scenario.jobs)
+    room = int(sum(peaks[-hardware.slots :]) * random.Random(seed).uniform(2, 5))
+    return replace(scenario, nodes=[replace(hardware, room=room)])
+
+
+def twelve_growing(seed: int) -> Scenario:
+    """Twelve trials without checkpoints start small and grow to a third of the room each."""
+    rng, room = random.Random(seed), 3 * GiB
+    steps = [Step(1.0, (room // 3 - 110 * MiB) * done // 10) for done in range(1, 11)]
+    jobs = [Job(f"t{index}", {"lr": rng.random()}, steps) for index in range(12)]
+    return Scenario(jobs=jobs, nodes=[Hardware(room, (8, 12, 16)[seed % 3])], seed=seed)
+
+
+def shared_card(seed: int, *, direct: bool) -> Scenario:
+    """Trials of 0.4 to 3.4 GiB on an 8 GiB card. With `direct`, one setting is the size."""
+    rng, jobs = random.Random(seed), []
+    for index in range(32):
+        config = _config(rng)
+        gib = 0.4 + 3 * _share_of_largest("product", config, rng)
+        if direct:
+            gib = rng.uniform(0.4, 3.4)
+            config = {"gib": gib, "lr": config["lr"]}
+        jobs.append(Job(f"t{index}", config, [Step(0.5, gpu=int(gib * GiB))] * 6))
+    nodes = [Hardware(8 * GiB, 8, 2, (8 * GiB,))]
+    return Scenario(
+        jobs=jobs, nodes=nodes, gpus=0.125, learning=True, reuse=seed % 2 == 1, seed=seed
+    )

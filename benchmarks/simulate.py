@@ -1,0 +1,129 @@
+"""Compare the shipped core with fixed caps and the oracle, on a simulated clock."""
+
+import statistics
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import click
+
+from benchmarks import scenarios
+from benchmarks.runs import ResultsFile, Run
+from benchmarks.workloads import WORKLOADS, Workload
+from tune_headroom.sim import FixedCap, Headroom, Oracle, Outcome, Scenario
+
+Family = Callable[[int], tuple[Scenario, bool]]
+"""From a seed to a scenario, and whether its configs explain its sizes."""
+
+
+def _explained(make: Callable[[int], Scenario], explains: bool = True) -> Family:
+    return lambda seed: (make(seed), explains)
+
+
+def _replayed(workload: Workload) -> Family:
+    return _explained(partial(scenarios.replay, workload), workload.config_explains_size)
+
+
+GROUPS: dict[str, dict[str, Family]] = {
+    "benchmark": {name: _replayed(workload) for name, workload in WORKLOADS.items()},
+    "cases": {
+        "twelve-growing": _explained(scenarios.twelve_growing),
+        "shared-card": _explained(partial(scenarios.shared_card, direct=False)),
+        "shared-card-direct": _explained(partial(scenarios.shared_card, direct=True)),
+    },
+    "hosts": {f"host-{shape}": partial(scenarios.drawn, shape) for shape in scenarios.SHAPES},
+    "cards": {
+        f"card-{shape}": partial(scenarios.drawn, shape, on_card=True)
+        for shape in ("flat", "growing", "validating", "validating-late", "silent")
+    },
+    "plentiful": {
+        f"plenty-{shape}": _explained(partial(scenarios.plentiful, shape))
+        for shape in ("flat", "growing", "validating", "silent")
+    },
+}
+FAMILIES = {name: family for group in GROUPS.values() for name, family in group.items()}
+
+
+class Contest(NamedTuple):
+    ours: Outcome
+    best_cap: float
+    oracle: float | None
+
+
+def best_cap_seconds(scenario: Scenario) -> float:
+    """With hindsight, for this very draw. A cap that throws work away counts too."""
+    best = float("inf")
+    for cap in range(1, scenario.nodes[0].slots + 1):
+        outcome = FixedCap(scenario, cap).run()
+        if outcome.stalled or outcome.repeated > 0.5:
+            break
+        best = min(best, outcome.seconds)
+    return best
+
+
+def contest(family: Family, seed: int) -> Contest:
+    scenario, explained = family(seed)
+    oracle = Oracle(scenario).run().seconds if explained else None
+    return Contest(Headroom(scenario).run(), best_cap_seconds(scenario), oracle)
+
+
+def _speedups(ratios: list[float]) -> str:
+    return f"{statistics.geometric_mean(ratios):.2f} ({min(ratios):.2f})" if ratios else ""
+
+
+def row(name: str, contests: list[Contest]) -> str:
+    ours = [contest.ours for contest in contests]
+    cells = (
+        name,
+        f"{statistics.median(outcome.seconds for outcome in ours):.0f}",
+        _speedups([c.best_cap / c.ours.seconds for c in contests]),
+        _speedups([c.oracle / c.ours.seconds for c in contests if c.oracle]),
+        f"{statistics.mean(o.repeated for o in ours):.1%} ({max(o.repeated for o in ours):.1%})",
+        sum(outcome.kills for outcome in ours),
+        sum(len(outcome.too_large) + outcome.stalled for outcome in ours),
+    )
+    return "| " + " | ".join(map(str, cells)) + " |"
+
+
+def simulated(run: Run) -> Outcome:
+    scenario = scenarios.replay(WORKLOADS[run.workload], run.seed, run.trials)
+    if run.policy == "headroom":
+        return Headroom(scenario).run()
+    if run.policy == "oracle":
+        return Oracle(scenario).run()
+    return FixedCap(scenario, run.cap or scenario.nodes[0].slots).run()
+
+
+def calibrate(path: Path) -> None:
+    click.echo("| Run | Real seconds | Simulated | Ratio |\n|---|---|---|---|")
+    for run, result in ResultsFile(path).results.items():
+        if result.ending == "completed" and not result.lost:
+            real, seconds = result.seconds, simulated(run).seconds
+            click.echo(f"| {run} | {real:.0f} | {seconds:.0f} | {seconds / real:.2f} |")
+
+
+@click.command(help=__doc__)
+@click.argument("names", nargs=-1, type=click.Choice([*GROUPS, *FAMILIES]))
+@click.option("--seeds", default=3, show_default=True, type=click.IntRange(min=1))
+@click.option("--first-seed", default=0, show_default=True)
+@click.option(
+    "--beside",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Print simulated beside real times, for each run in this results file.",
+)
+def main(names: tuple[str, ...], seeds: int, first_seed: int, beside: Path | None) -> None:
+    if beside is not None:
+        calibrate(beside)
+        return
+    click.echo(
+        "| Workload | Seconds | x best cap (worst) | x oracle (worst) | Repeated (worst) "
+        "| Kills | Lost |\n|---|---|---|---|---|---|---|"
+    )
+    for name in (family for name in names or GROUPS for family in GROUPS.get(name, [name])):
+        family = FAMILIES[name]
+        click.echo(row(name, [contest(family, first_seed + seed) for seed in range(seeds)]))
+
+
+if __name__ == "__main__":
+    main()
