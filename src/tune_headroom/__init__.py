@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tune_headroom.config import ConfigError, HeadroomConfig
+    from tune_headroom.explain.table import trial_story, trial_table
     from tune_headroom.tune.errors import HeadroomError, NothingFitsError, StalledError
     from tune_headroom.tune.internals.limiter import MemoryAwareLimiter
     from tune_headroom.tune.scheduler import MemoryAwareScheduler
@@ -18,6 +19,8 @@ _HOMES = {
     "MemoryAwareScheduler": "tune.scheduler",
     "NothingFitsError": "tune.errors",
     "StalledError": "tune.errors",
+    "trial_story": "explain.table",
+    "trial_table": "explain.table",
 }
 
 __all__ = [
@@ -28,6 +31,8 @@ __all__ = [
     "MemoryAwareScheduler",
     "NothingFitsError",
     "StalledError",
+    "trial_story",
+    "trial_table",
 ]
 
 
