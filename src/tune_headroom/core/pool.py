@@ -38,13 +38,13 @@ class Pool:
         taken = [(holder, self._taken_by(holder, room)) for holder in reading.outsiders]
         self.neighbours = [holder for holder, count in taken if count > 0]
         named = room + sum(count for _, count in taken)
-        self.capacity = reading.capped(max(named, self._before_unnamed_loss(room, driver, now)))
 
         least_room = reading.room if reading.least_room is None else reading.least_room
         least = reading.headroom if reading.least_headroom is None else reading.least_headroom
         self._recent.append((now, least_room, least))
         while self._recent[0][0] < now - _RECENT_S:
             self._recent.popleft()
+        self.capacity = reading.capped(max(named, self._before_unnamed_loss(room, driver, now)))
 
     def _taken_by(self, holder: Holder, room: int) -> int:
         """A desktop's or a server's standing programs never leave, so no trial waits for them."""
@@ -59,8 +59,8 @@ class Pool:
         seen_at, best = self._best
         if now - self._first_seen < _SETTLING_S:
             return room
-        if room + driver >= best or now - seen_at > _UNNAMED_LOSS_KEPT_S:
-            self._best = (now, room + driver)
+        if self.recent_room + driver >= best or now - seen_at > _UNNAMED_LOSS_KEPT_S:
+            self._best = (now, self.recent_room + driver)
             return room
         return best - driver if room < 0.75 * (best - driver) else room
 
@@ -89,8 +89,8 @@ class Pool:
 
     def is_whole(self, room: int) -> bool:
         """Whether `room` is the pool's capacity, give or take the noise in a reading."""
-        noise = 0 if self.capacity == self.reading.cap else 32 * MiB
-        return room >= 0.95 * self.capacity - noise
+        exact = self.capacity == self.reading.cap or self.kind == "gpu"
+        return room >= self.capacity - (0 if exact else 64 * MiB) - 0.05 * self.capacity
 
     @property
     def crowded(self) -> bool:

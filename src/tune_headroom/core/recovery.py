@@ -56,7 +56,7 @@ def judge(
         record.alone = ["host"]
         return Decision("requeue", ticket.trial, cause, floor)
 
-    had_it_all = pool.is_whole(pool.recent_room) and not pool.crowded
+    had_it_all = pool.is_whole(max(pool.recent_room, lease.peak(kind))) and not pool.crowded
     if alone and lease.phase != "starting":
         record.lone_failures += had_it_all
         # A kill far below the limit may be someone else's doing that no reading caught.

@@ -51,18 +51,18 @@ class Cards:
         pool = self._pool_id(card.uuid)
         present = [worker for worker in workers if pool in (worker.cards or ())]
         tenants = {
-            worker.key: Tenant(
+            str(worker.lease): Tenant(
                 workers.trees.pids(worker.key),
                 worker.slot.gpu_held if worker.slot and worker.slot.gpu_held >= 0 else None,
-                active=worker.granted or worker.lease != worker.id,
+                active=worker.granted,
             )
             for worker in present
             if not workers.trees.empty(worker.key)
         }
         shares = self._ledgers[card.uuid].update(now, card, tenants)
         for worker in present:
-            worker.used[pool] = used = shares.held.get(worker.key, 0)
-            if used and worker.granted and worker.key in shares.certain:
+            worker.used[pool] = used = shares.held.get(str(worker.lease), 0)
+            if used and worker.granted and str(worker.lease) in shares.certain:
                 worker.peak[pool] = max(worker.peak.get(pool, 0), used)
         ours = sum(shares.held.values())
         cap = self._rule.limit_bytes(card.total)

@@ -11,7 +11,9 @@ from tune_headroom.core.holder import Holder
 from tune_headroom.core.readings import PoolReading
 from tune_headroom.node.board import Notice
 from tune_headroom.probes.host import Ceiling, HostProbe
+from tune_headroom.probes.lag import ReleaseLag
 from tune_headroom.probes.outsiders import Outsiders, ancestors
+from tune_headroom.probes.processes import ProcessTrees
 
 _SCAN_EVERY_S = 0.25
 
@@ -21,6 +23,9 @@ class Host:
         self.id = f"{node}/host"
         self.probe = probe
         self.driver_bytes = 0
+        self.headroom = 0
+        """By the kernel's own figure, which is the one that Ray kills by."""
+        self._lag = ReleaseLag()
         self._rule = rule
         self._driver = driver
         # Whatever launched the sweep is there for as long as the sweep is.
@@ -30,22 +35,26 @@ class Host:
         self._scanned_at = -math.inf
 
     def read(
-        self, now: float, ours: int, pids: Collection[int], others: Sequence[Notice]
+        self, now: float, ours: int, trees: ProcessTrees, others: Sequence[Notice]
     ) -> PoolReading:
         ceilings = self.probe.ceilings()
         tightest = min(ceilings, key=lambda ceiling: ceiling.free)
         if now - self._scanned_at >= _SCAN_EVERY_S:
             self._scanned_at = now
-            self._scan(now, pids, others, whole_machine=_spans_machine(tightest, ceilings[0]))
+            whole_machine = _spans_machine(tightest, ceilings[0])
+            self._scan(now, trees.all_pids(), others, whole_machine=whole_machine)
         cap = self._rule.limit_bytes(self.probe.total())
-        room = tightest.free + ours
+        staying = ours - trees.exiting()
+        room = tightest.free + staying
+        room += self._lag.update(now, room, staying)
+        self.headroom = tightest.free if cap is None else min(tightest.free, cap - ours)
         return PoolReading(
             self.id,
             "host",
             "host memory",
             tightest.limit,
             tightest.source,
-            tightest.free,
+            room - ours,
             ours,
             self._rule.reserve_bytes(room if cap is None else min(room, cap)),
             cap,

@@ -94,7 +94,7 @@ class Warden:
             order.go and not (lease in leased and leased[lease].granted)
             for lease, order in orders.leases.items()
         )
-        until_line = (host.headroom - host.reserve) / fastest / 2
+        until_line = (self._host.headroom - host.reserve) / fastest / 2
         return QUICK_S if young else min(max(until_line, QUICK_S), CALM_S)
 
     def _measure(self, now: float, orders: Orders) -> None:
@@ -107,8 +107,7 @@ class Warden:
             if worker.slot is not None:
                 self._follow(worker, worker.slot, now)
         ours = sum(worker.used[host] for worker in self._workers)
-        pids = self._workers.trees.all_pids()
-        self._pools = [self._host.read(now, ours, pids, self._others), *cards]
+        self._pools = [self._host.read(now, ours, self._workers.trees, self._others), *cards]
         for pool in self._pools:
             room, headroom = self._least.get(pool.id, (pool.room, pool.headroom))
             self._least[pool.id] = (min(room, pool.room), min(headroom, pool.headroom))
@@ -222,13 +221,14 @@ class Warden:
         """Tells if a trial is having its moment to run, and must be watched closely."""
         host = self._pools[0]
         dying = [w for w in ended if now - (w.ended_at or now) < _DYING_S]
+        lag = max(host.headroom - self._host.headroom, 0)
         pressure = Pressure(
-            host.headroom,
+            self._host.headroom,
             host.reserve,
-            returning=sum(worker.used[host.id] for worker in ended),
+            returning=lag + sum(worker.used[host.id] for worker in ended),
             dying=sum(worker.used[host.id] for worker in dying),
             crowded=orders.crowded,
-            harmless=host.room == host.cap,
+            harmless=self._host.headroom + host.ours == host.cap,
         )
         present = {lease: worker for lease, worker in leased.items() if not worker.killed}
         occupants = [self._occupant(worker, orders, now) for worker in present.values()]
@@ -293,6 +293,7 @@ class Warden:
             self._host.probe.oom_kills(),
             self._host.driver_bytes,
             tuple(self._cards.faults()),
+            self._cores,
         )
 
     def _describe(self, worker: Worker, now: float) -> WorkerReading:

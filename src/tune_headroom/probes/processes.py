@@ -168,6 +168,13 @@ class ProcessTrees:
         tree = self._trees.get(key)
         return tree.footprint.total if tree else 0
 
+    def exiting(self) -> int:
+        """How much of all footprints is in exiting processes, and may be back already."""
+        return sum(
+            min(tree.footprint.total, sum(g.anonymous for g in tree.footprint.gauges if g.exiting))
+            for tree in self._trees.values()
+        )
+
     def members(self, key: str) -> list[psutil.Process]:
         return [gauge.process for gauge in self._gauges(key)]
 

@@ -16,13 +16,18 @@ class TaggedWorkers:
         self._unsure: dict[int, tuple[psutil.Process, float]] = {}
 
     def newcomers(self, now: float) -> list[tuple[int, str]]:
-        """Each tagged worker once, oldest first."""
+        """Each tagged worker once, oldest first.
+
+        The first call also gives any other tagged process: what earlier workers left behind.
+        """
         pids = set(psutil.pids())
         for pid in pids - self._seen:
             with suppress(psutil.Error):
                 process = psutil.Process(pid)
                 if process.ppid() == self._raylet:
                     self._unsure[pid] = (process, now)
+                elif not self._seen:
+                    self._unsure[pid] = (process, now - _TAGGED_WITHIN_S)
         self._seen = pids
         found = []
         for pid, (process, since) in list(self._unsure.items()):
