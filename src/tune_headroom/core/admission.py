@@ -4,11 +4,12 @@ An actor is started a little before there is room for its trial, and waits at it
 trial in line keeps a reservation in the node's outlook; others pass it only if they leave that be.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from tune_headroom.core.decisions import Decision
 from tune_headroom.core.knowledge import Knowledge
-from tune_headroom.core.ledger import Lease, Node, Spare, Ticket
+from tune_headroom.core.ledger import Demand, Lease, Node, Spare, Ticket
 from tune_headroom.core.outlook import Fit, Outlook
 from tune_headroom.core.policy import Policy
 from tune_headroom.core.pool import Pool
@@ -16,7 +17,7 @@ from tune_headroom.core.reasons import why_waiting
 from tune_headroom.core.timeline import flat
 from tune_headroom.units import format_bytes
 
-_CLOSE_LOOKS = 12
+_CLOSE_LOOKS = 6
 """How many trials that turn out not to fit are examined in one round."""
 
 NewLease = Callable[[Ticket, Node, tuple[Pool, ...], Spare | None], Lease]
@@ -35,6 +36,7 @@ class Round:
         now: float,
         *,
         reuse: bool,
+        reorder: bool,
     ) -> None:
         self._node = node
         self._outlook = outlook
@@ -43,6 +45,7 @@ class Round:
         self._new_lease = new_lease
         self._now = now
         self._reuse = reuse
+        self._reorder = reorder
         self.decisions: list[Decision] = []
         self.blocked: Decision | None = None
         """The first trial that has to wait for memory, and why."""
@@ -56,7 +59,8 @@ class Round:
             self._place_started(lease)
         if any(lease.held or "host" in lease.alone for lease in node.leases.values()):
             return
-        eligible = [t for t in queue if t.lease is None and node.could_run(t.demand)]
+        allowed = functools.cache(node.could_run)
+        eligible = [t for t in queue if t.lease is None and allowed(t.demand)]
         if self._serve_the_line(t for t in eligible if not claimed(t)):
             self._backfill(eligible)
         self._clear_the_way()
@@ -69,13 +73,13 @@ class Round:
         else:
             self._note_wait(lease.ticket, lease.cards)
         if fit is not None:
-            self._outlook.book(fit, credit)
+            self._outlook.book(fit, credit, self._outlook.until_gate(lease))
 
     def _serve_the_line(self, line: Iterable[Ticket]) -> bool:
         """Starts trials in order until one must wait. Tells if others may pass that one."""
         node = self._node
         for ticket in self._from_the_front(line):
-            if not node.spares and not node.has_slot(ticket.demand):
+            if not node.spares and not self._has_slot(ticket):
                 return True
             if self._start(ticket, in_line=True):
                 continue
@@ -89,9 +93,29 @@ class Round:
                 continue
             if node.next_in_line is not ticket:
                 node.next_in_line, node.in_line_since, node.overtaken = ticket, self._now, 0
-            self._outlook.book(fit, {pool: spares[pool] for pool in fit.claims})
+            if not self._may_be_delayed(ticket, fit):
+                self._outlook.book(fit, {pool: spares[pool] for pool in fit.claims})
             return fit.start > 0 and node.overtaken < self._policy.overtakes
         return False
+
+    def _may_be_delayed(self, ticket: Ticket, fit: Fit) -> bool:
+        """A small trial soon finds another gap, so no room need stand empty for it yet."""
+        share = max(claim / max(pool.usable(), 1) for pool, claim in fit.claims.items())
+        return (
+            self._reorder
+            and not ticket.record.failures
+            and share < self._policy.large_share
+            and self._node.overtaken < self._policy.small_overtakes
+        )
+
+    def _has_slot(self, ticket: Ticket) -> bool:
+        return self._node.has_slot(ticket.demand) and not self._cores_are_busy()
+
+    def _cores_are_busy(self) -> bool:
+        """Actors that start together are all late, and hold memory while they do."""
+        node = self._node
+        starting = sum(a.phase == "starting" and not a.reused for a in node.leases.values())
+        return node.cores is not None and starting >= self._policy.starts_per_core * node.cores
 
     def _from_the_front(self, line: Iterable[Ticket]) -> Iterator[Ticket]:
         first = self._node.next_in_line
@@ -107,19 +131,21 @@ class Round:
 
     def _backfill(self, tickets: Iterable[Ticket]) -> None:
         node, looks = self._node, _CLOSE_LOOKS
-        no_slot = set()
+        slots: dict[Demand, bool] = {}
         for ticket in tickets:
-            if ticket.lease or ticket is node.next_in_line or ticket.demand in no_slot:
+            if ticket.lease or ticket is node.next_in_line:
                 continue
-            spare = self._spare_for(ticket)
-            if spare is None and not node.has_slot(ticket.demand):
-                no_slot.add(ticket.demand)
+            spare = self._spare_for(ticket) if node.spares else None
+            if ticket.demand not in slots:
+                slots[ticket.demand] = self._has_slot(ticket)
+            if spare is None and not slots[ticket.demand]:
                 continue
             credit = node.used_by(spare.worker, node.host) if spare else 0
             if not self._outlook.could_start_soon(ticket, credit):
                 continue
             if self._start(ticket, in_line=False):
                 node.overtaken += 1
+                slots.clear()
             elif not (looks := looks - 1):
                 return
 
@@ -143,7 +169,7 @@ class Round:
                 self._let_go(self._lease(ticket, fit, spare), fit)
                 outlook.book(fit, credit)
                 return True
-        if not node.has_slot(ticket.demand) or (spares and not node.cards):
+        if not self._has_slot(ticket) or (spares and not node.cards):
             return False
 
         # An actor that will be reused is soon free, and cheaper to wait for than a new one.
@@ -157,18 +183,27 @@ class Round:
         if now:
             self._let_go(lease, fit)
         outlook.timelines[node.host].take(flat(self._knowledge.timer.base))
-        outlook.book(fit, {node.host: self._knowledge.timer.base})
+        outlook.book(fit, {node.host: self._knowledge.timer.base}, outlook.startup)
         return True
 
     def _may_wait_at_gate(self, fit: Fit, *, in_line: bool) -> bool:
         node, base = self._node, self._knowledge.timer.base
         timeline = self._outlook.timelines[node.host]
-        if timeline.free[: max(fit.start, 1)].min() < base:
+        # An actor at its gate has no work to lose, so it may wait in the room kept for doubts.
+        spare = timeline.kept + node.host.reserve // 2
+        if not self._outlook.foresees:
+            spare += sum(
+                max(lease.claims.get("host", 0) - node.used_by(lease.worker, node.host), 0) // 2
+                for lease in node.leases.values()
+                if lease.phase == "running"
+            )
+        if timeline.free[: max(fit.start, 1)].min() + spare < base:
             return False
-        if 0 < fit.start <= self._outlook.startup:
+        if 0 < fit.start <= self._outlook.horizon:
             return True
         waiting = sum(not lease.go for lease in node.leases.values())
-        return in_line and (waiting + 1) * base <= self._policy.warm_share * timeline.usable
+        share = self._policy.warm_share if self._outlook.foresees else self._policy.cold_warm_share
+        return in_line and (waiting + 1) * base <= share * timeline.usable
 
     def _may_go(self, ticket: Ticket, fit: Fit, spare: Spare | None = None) -> bool:
         others = [lease for lease in self._node.leases.values() if lease.ticket is not ticket]
@@ -206,6 +241,8 @@ class Round:
         lease.upfront = int(fit.profiles[self._node.host][0])
         for pool, claim in fit.claims.items():
             lease.granted[pool.kind] = lease.claims[pool.kind] = claim
+            worst = self._knowledge.sizers[pool.kind].worst(lease.ticket, pool.usable())
+            lease.doubts[pool.kind] = max(worst - claim, 0)
             if self._outlook.is_whole(lease.ticket, pool, claim):
                 lease.alone |= {pool.kind}
             free = self._outlook.timelines[pool].free[0]

@@ -33,7 +33,7 @@ class Knowledge:
     @property
     def version(self) -> tuple[int, ...]:
         sizes = (sizer.estimator.version for sizer in self.sizers.values())
-        return (*sizes, self.timer.estimator.version)
+        return (*sizes, self.timer.version)
 
     def card_count(self, ticket: Ticket) -> int:
         return ticket.demand.card_count or int(self.stowaways)

@@ -140,6 +140,7 @@ class Node:
     oom_kills: int | None = None
     oom_killed_at: float = float("-inf")
     driver: int = 0
+    cores: int | None = None
     busy_until: float = 0.0
     """Another job holds the CPUs or GPUs that look free to us."""
     next_in_line: Ticket | None = None

@@ -8,6 +8,7 @@ import numpy as np
 
 from tune_headroom.core.knowledge import Knowledge
 from tune_headroom.core.ledger import Lease, Node, Ticket
+from tune_headroom.core.policy import Policy
 from tune_headroom.core.pool import Pool
 from tune_headroom.core.readings import Kind
 from tune_headroom.core.timeline import (
@@ -16,6 +17,7 @@ from tune_headroom.core.timeline import (
     Mask,
     Profile,
     Timeline,
+    delayed,
     flat,
     rising,
 )
@@ -39,11 +41,18 @@ class Fit:
         return tuple(pool for pool in self.claims if pool.kind == "gpu")
 
 
+def _turn(lease: Lease, kind: Kind) -> tuple[bool, float, int]:
+    """The order in which the guard lets trials grow."""
+    unsure = lease.doubts.get(kind, 0) > 0.1 * lease.claims.get(kind, 0)
+    return unsure, math.inf if lease.duration is None else lease.duration - lease.worked, lease.id
+
+
 class Outlook:
     def __init__(
         self,
         node: Node,
         knowledge: Knowledge,
+        policy: Policy,
         largest: Mapping[Kind, int],
         now: float,
         *,
@@ -51,6 +60,7 @@ class Outlook:
     ) -> None:
         self._node = node
         self._knowledge = knowledge
+        self._policy = policy
         self._largest = largest
         self._now = now
         self._impatient = impatient
@@ -59,6 +69,10 @@ class Outlook:
         self._column_s = (timer.typical or max(known, default=math.inf)) / COLUMNS_PER_TRIAL
         self.startup = min(round(timer.startup / self._column_s), COLUMNS // 2)
         """Columns until an actor that is asked for now is at its gate."""
+        self.horizon = min(round(policy.lead * timer.startup / self._column_s), COLUMNS // 2)
+        """An actor is started for a trial that will have room within this many columns."""
+        self.foresees = self._column_s < math.inf
+        """Something is known of when trials end."""
         self.releasing = False
         """Trials that have just ended are giving memory back."""
         lone = not any(lease.go for lease in node.leases.values())
@@ -80,7 +94,7 @@ class Outlook:
             timeline.take(flat(count, min(self._columns(0), COLUMNS - 1) if fresh else COLUMNS))
         for worker in node.spares:
             timeline.take(flat(node.used_by(worker, pool)))
-        doubt = 0
+        running = []
         for lease in node.leases.values():
             if not lease.go or pool not in lease.pools:
                 timeline.take(flat(self.holding(lease, pool)))
@@ -88,9 +102,26 @@ class Outlook:
             profile = self._running(lease, pool)
             # Those that the next in line found running will be gone in the end.
             timeline.take(profile[:-1] if self._is_senior(lease, profile) else profile)
-            doubt = max(doubt, lease.doubts.get(pool.kind, 0))
-        # Room for any one trial to grow is enough for all of them to, one after another.
-        timeline.take(flat(doubt, COLUMNS - 1))
+            running.append(lease)
+        timeline.kept = self._room_for_doubts(running, pool)
+        timeline.take(flat(timeline.kept, COLUMNS - 1))
+
+    def _room_for_doubts(self, running: list[Lease], pool: Pool) -> int:
+        """Room for any one trial to grow is enough for all of them to, one after another.
+
+        Where the guard can hold a trial, it may also wait for what those ahead of it give back.
+        """
+        trust = self._policy.trust if pool.policy.guarded else 0.0
+        kept = returned = 0.0
+        for lease in sorted(running, key=lambda lease: _turn(lease, pool.kind)):
+            kept = max(kept, lease.doubts.get(pool.kind, 0) - trust * returned)
+            returned += lease.claims.get(pool.kind, 0)
+        return int(kept)
+
+    def until_gate(self, lease: Lease) -> int:
+        if lease.phase != "starting" or lease.reused:
+            return 0
+        return max(self.startup - int((self._now - lease.created_at) / self._column_s), 0)
 
     def _is_senior(self, lease: Lease, profile: Profile) -> bool:
         node = self._node
@@ -106,16 +137,13 @@ class Outlook:
     def _running(self, lease: Lease, pool: Pool) -> Profile:
         used = self.holding(lease, pool)
         claim = max(lease.claims.get(pool.kind, 0), used)
+        left = self._columns(None if lease.duration is None else lease.duration - lease.worked)
+        wait = self.until_gate(lease)
         if pool.kind in lease.alone:
-            return flat(max(self.timelines[pool].usable, claim), self._remaining(lease))
-        profile = self._profile(pool, claim, lease.duration, lease.worked, self._remaining(lease))
+            return flat(max(self.timelines[pool].usable, claim), left + wait)
+        profile = self._profile(pool, claim, lease.duration, lease.worked, left)
+        profile = delayed(profile, wait, int(profile[0]))
         return np.maximum(profile, max(used, min(lease.peak(pool.kind), claim)))
-
-    def _remaining(self, lease: Lease) -> int:
-        if lease.duration is None:
-            return COLUMNS
-        starting = self.startup if lease.phase == "starting" and not lease.reused else 0
-        return self._columns(lease.duration - lease.worked) + starting
 
     def _profile(
         self, pool: Pool, claim: int, duration: float | None, worked: float, columns: int
@@ -143,13 +171,13 @@ class Outlook:
     def could_start_soon(self, ticket: Ticket, credit: int) -> bool:
         """A quick test that turns most of a long queue away."""
         host, timeline = self._node.host, self.timelines[self._node.host]
-        claim = self.claim(ticket, host)
+        claim, soon = self.claim(ticket, host), self.horizon + 1
         lent = self._knowledge.sizers["host"].growth.shape[0]
-        if claim is None or claim * lent > timeline.free[: self.startup + 1].max() + credit:
+        if claim is None or claim * lent > timeline.free[:soon].max() + credit:
             return False
         return not self._cards_needed(ticket) or any(
             (claim := self.claim(ticket, card)) is not None
-            and (credit > 0 or claim <= self.timelines[card].free[: self.startup + 1].max())
+            and (credit > 0 or claim <= self.timelines[card].free[:soon].max())
             for card in self._node.cards.values()
         )
 
@@ -162,7 +190,6 @@ class Outlook:
         *,
         cards: tuple[Pool, ...] | None = None,
         credit: Mapping[Pool, int] | None = None,
-        earliest: int = 0,
     ) -> Fit | None:
         """The first fit for a trial, on `cards` if given, that takes over the bytes in `credit`."""
         count = self._cards_needed(ticket)
@@ -182,8 +209,7 @@ class Outlook:
         host = starts.pop(self._node.host, None)
         if host is None or len(starts) < count:
             return None
-        possible = host & (np.sum(list(starts.values()), axis=0) >= count)
-        possible[:earliest] = False
+        possible = host & (np.sum(list(starts.values()), axis=0) >= count) if count else host
         if not possible.any():
             return None
         start = int(possible.argmax())
@@ -208,9 +234,10 @@ class Outlook:
     def _preference(self, card: Pool) -> tuple[bool, float]:
         return bool(card.neighbours or card.rebound), -self.timelines[card].free[0]
 
-    def book(self, fit: Fit, credit: Mapping[Pool, int] | None = None) -> None:
+    def book(self, fit: Fit, credit: Mapping[Pool, int], ready_in: int = 0) -> None:
         """Reserves a fit. The bytes in `credit` are already charged, and count towards it."""
         for pool, profile in fit.profiles.items():
-            timeline, held = self.timelines[pool], credit.get(pool, 0) if credit else 0
+            timeline, held = self.timelines[pool], credit.get(pool, 0)
+            profile = delayed(profile, ready_in - fit.start, int(profile[0]))
             timeline.free[fit.start :] += held
             timeline.take(np.maximum(profile, held), fit.start)

@@ -10,6 +10,7 @@ from tune_headroom.core.admission import Round
 from tune_headroom.core.decisions import Decision
 from tune_headroom.core.knowledge import Knowledge, Lesson
 from tune_headroom.core.ledger import Demand, Lease, Node, Record, Spare, Ticket
+from tune_headroom.core.line import Line
 from tune_headroom.core.oom import OutOfMemory
 from tune_headroom.core.outlook import Outlook
 from tune_headroom.core.policy import Policy
@@ -21,6 +22,8 @@ from tune_headroom.units import MiB, format_bytes
 FRESH_S = 1.5
 """Nothing is admitted on a reading older than this."""
 _PATIENCE_S = 30.0
+_SHORT_QUEUE = 16
+"""Nodes take up a trial that joins a longer queue with their next reading."""
 _RISING_FLOOR = 16 * MiB
 
 
@@ -47,10 +50,7 @@ class Planner:
         self._reorder = reorder
         self._reuse = reuse
         self._enforce = enforce
-        self._queue: dict[str, Ticket] = {}
-        self._order: list[Ticket] | None = None
-        self._order_version: tuple[int, ...] = ()
-        self._scarce = False
+        self._queue = Line(self.knowledge, self.policy)
         self._dirty: dict[str, None] = {}
         self._positions = itertools.count()
         self._issued = 0
@@ -83,8 +83,10 @@ class Planner:
             if not self.cautious:
                 self.knowledge.add(trial, settings, hints or {})
             ticket.settings, ticket.hints = settings, dict(hints or {})
-        self.tickets[trial] = self._queue[trial] = ticket
-        self._queue_changed()
+        self.tickets[trial] = ticket
+        self._queue.add(ticket)
+        if len(self._queue) <= _SHORT_QUEUE:
+            self._dirty |= {node.id: None for node in self.nodes.values() if not node.next_in_line}
         return ticket
 
     def read(
@@ -129,6 +131,7 @@ class Planner:
         if verdict is not None and verdict.action == "too_large" and verdict.pool is not None:
             kind = next(pool.kind for pool in lease.pools if pool.id == verdict.pool)
             self._too_large.append((verdict.trial, kind))
+            self._queue.invalidate()
         return verdict
 
     def end(self, lease: Lease, now: float) -> None:
@@ -170,9 +173,9 @@ class Planner:
 
     def dequeue(self, trial: str) -> None:
         """A trial no longer waits, for now."""
-        ticket = self._queue.pop(trial, None)
+        ticket = self.tickets.get(trial)
         if ticket is not None:
-            self._order = None
+            self._queue.remove(ticket)
             for node in self.nodes.values():
                 if node.next_in_line is ticket:
                     node.next_in_line = None
@@ -211,12 +214,13 @@ class Planner:
         impatient = now - (self._active_at or now) > _PATIENCE_S
         round_ = Round(
             node,
-            Outlook(node, self.knowledge, largest, now, impatient=impatient),
+            Outlook(node, self.knowledge, self.policy, largest, now, impatient=impatient),
             self.knowledge,
             self.policy,
             lambda ticket, node, cards, spare: self._new_lease(ticket, node, cards, spare, now),
             now,
             reuse=self._reuse,
+            reorder=self._queue.by_size,
         )
         elsewhere = {other.next_in_line for other in self.nodes.values() if other is not node}
         round_.run(queue, elsewhere.__contains__)
@@ -245,8 +249,8 @@ class Planner:
             self.blocked.pop(node.id, None)
             return
         self.blocked[node.id] = blocked
-        if not self._scarce and self.knowledge.sizers["host"].estimator.evidence:
-            self._scarce, self._order = True, None
+        if self._reorder and self.knowledge.sizers["host"].estimator.evidence:
+            self._queue.by_size = True
         if self._told.get(node.id) != (blocked.trial, blocked.pool):
             self._told[node.id] = (blocked.trial, blocked.pool)
             self._pending.append(blocked)
@@ -264,24 +268,13 @@ class Planner:
 
     def _ordered(self) -> list[Ticket]:
         if self.cautious or not self._enforce:
-            return list(self._queue.values())
-        if self._order is None or self._order_version != self.knowledge.version:
-            tickets = sorted(self._queue.values(), key=lambda ticket: ticket.position)
-            tickets = [t for t in tickets[: self.policy.read_ahead] if not self._declined(t)]
-            self.knowledge.prepare(tickets)
-            if self._reorder and self._scarce:
-                tickets.sort(key=self._urgency)
-            self._order, self._order_version = tickets, self.knowledge.version
-        return self._order
+            return list(self._queue)
+        if self._too_large and self._queue.is_stale:
+            for ticket in self._queue.front():
+                self._decline_if_hopeless(ticket)
+        return self._queue.front()
 
-    def _urgency(self, ticket: Ticket) -> tuple[bool, float]:
-        """Those that have run go on first; then the largest, which pack badly at the end."""
-        kind: Kind = "gpu" if self.knowledge.card_count(ticket) else "host"
-        size = self.knowledge.sizers[kind].size(ticket)
-        area = size.expected * (self.knowledge.timer.duration(ticket) or 1.0) if size else 0.0
-        return not ticket.record.failures, -area
-
-    def _declined(self, ticket: Ticket) -> bool:
+    def _decline_if_hopeless(self, ticket: Ticket) -> None:
         for trial, kind in self._too_large:
             if self.knowledge.sizers[kind].estimator.at_least_as_large(ticket.trial, trial):
                 reason = f"it is at least as large as {trial}, which was too large"
@@ -289,8 +282,7 @@ class Planner:
                     Decision("decline", ticket.trial, reason, self.largest()[kind])
                 )
                 self.dequeue(ticket.trial)
-                return True
-        return False
+                return
 
     def largest(self) -> dict[Kind, int]:
         largest = {kind: self.may_yet_come.get(kind, 0) for kind in KINDS}
@@ -298,12 +290,6 @@ class Planner:
             for pool in node.pools:
                 largest[pool.kind] = max(largest[pool.kind], pool.capacity)
         return largest
-
-    def _queue_changed(self) -> None:
-        self._order = None
-        for node in self.nodes.values():
-            if node.next_in_line is None:
-                self._touch(node)
 
     def _touch(self, node: Node) -> None:
         if node.id in self.nodes:
@@ -323,7 +309,8 @@ class Planner:
         return (lease for node in self.nodes.values() for lease in node.leases.values())
 
     def waiting(self) -> list[str]:
-        return [*(lease.ticket.trial for lease in self.leases() if not lease.go), *self._queue]
+        at_gate = (lease.ticket for lease in self.leases() if not lease.go)
+        return [ticket.trial for ticket in (*at_gate, *self._queue)]
 
     def in_flux(self, now: float) -> bool:
         """Whether memory is changing hands, so that readings are worth having often."""

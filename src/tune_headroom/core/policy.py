@@ -9,6 +9,8 @@ from tune_headroom.core.readings import Kind
 class PoolPolicy:
     risk: float
     """The accepted chance that a trial outgrows its reservation."""
+    worst_risk: float
+    """The same for its reservation and its doubt together."""
     margin: float
     """Added to a peak that has been measured."""
     cold_share: float
@@ -24,10 +26,20 @@ class Policy:
     pools: dict[Kind, PoolPolicy] = field(
         default_factory=lambda: {
             "host": PoolPolicy(
-                risk=0.1, margin=0.02, cold_share=0.25, guarded=True, neighbour_share=0.25
+                risk=0.35,
+                worst_risk=0.05,
+                margin=0.01,
+                cold_share=0.17,
+                guarded=True,
+                neighbour_share=0.25,
             ),
             "gpu": PoolPolicy(
-                risk=0.02, margin=0.04, cold_share=1.0, guarded=False, neighbour_share=0.05
+                risk=0.02,
+                worst_risk=0.02,
+                margin=0.04,
+                cold_share=1.0,
+                guarded=False,
+                neighbour_share=0.05,
             ),
         }
     )
@@ -39,6 +51,14 @@ class Policy:
     """How much further a trial is expected to go that has outgrown its estimate."""
     warm_share: float = 0.06
     """The share of the room that actors may hold while they wait for no set time."""
+    cold_warm_share: float = 0.12
+    cold_worst_share: float = 0.35
+    trust: float = 0.5
+    pace: float = 1.15
+    lead: float = 1.3
+    starts_per_core: float = 1.5
+    large_share: float = 0.3
+    small_overtakes: int = 4
     read_ahead: int = 256
     suggestions_ahead: int = 2
     overtakes: int = 64

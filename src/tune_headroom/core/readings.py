@@ -95,6 +95,7 @@ class NodeReading:
     driver: int = 0
     """What the sweep's driver holds, if it is on this node."""
     faults: tuple[str, ...] = ()
+    cores: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

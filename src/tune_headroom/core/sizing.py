@@ -13,13 +13,14 @@ from tune_headroom.units import MiB
 
 _CONSISTENT = 1.2
 """Growth still to come counts as known when its high and low factors are this close."""
-_SHORTEST_PLATEAU_S = 1.0
+_SHORTEST_PLATEAU_S = 0.5
 
 
 @dataclass(frozen=True, slots=True)
 class Size:
     expected: int
     upper: int
+    worst: int
 
 
 class Sizer:
@@ -61,12 +62,14 @@ class Sizer:
         for ticket, estimate in zip(missing, estimates, strict=True):
             hint = ticket.hints.get(self.kind)
             if hint is not None and not self.estimator.evidence:
-                self._sizes[ticket.trial] = Size(hint, hint)
+                self._sizes[ticket.trial] = Size(hint, hint, hint)
             elif estimate is None:
                 self._sizes[ticket.trial] = None
             else:
                 upper = min(estimate.upper(self._pool_policy.risk), 2.0**62)
-                self._sizes[ticket.trial] = Size(int(min(estimate.median, upper)), int(upper))
+                worst = min(estimate.upper(self._pool_policy.worst_risk), 2.0**62)
+                expected = min(estimate.median, upper)
+                self._sizes[ticket.trial] = Size(int(expected), int(upper), int(worst))
 
     def size(self, ticket: Ticket) -> Size | None:
         if self._version != self.estimator.version or ticket.trial not in self._sizes:
@@ -83,10 +86,16 @@ class Sizer:
             claim = max([*self._early_claims.values(), 0]) or share
         else:
             claim = self._with_margin(size.upper)
-            if self._pool_policy.guarded:
-                # A few trials say little, but that is no reason for more caution than none did.
-                claim = min(claim, max(share, int(size.expected * self._policy.overrun_factor)))
         return max(claim, ticket.record.retry_claims.get(self.kind, 0))
+
+    def worst(self, ticket: Ticket, usable: int) -> int:
+        """What a trial may come to need. Beyond its claim, it shares that room with others."""
+        if not self._pool_policy.guarded:
+            return 0
+        size = self.size(ticket)
+        cold = int(usable * self._policy.cold_worst_share)
+        # A few trials say little, but that is no reason for more caution than none did.
+        return cold if size is None else min(size.worst, max(cold, 2 * size.expected), usable)
 
     def review(self, lease: Lease, usable: int) -> None:
         """Learns from a running trial, and brings its reservation up to date."""
@@ -97,13 +106,21 @@ class Sizer:
             return
         final = self._final_peak(lease, trace)
         self._observe(lease.ticket.trial, final or trace.peak, exact=final is not None)
+        guarded = self._pool_policy.guarded
         if final is not None:
-            claim = self._with_margin(trace.scaled(self.growth.to_come(lease.reports)[2]))
+            worst = trace.scaled(self.growth.to_come(lease.reports)[2])
+            claim = self._with_margin(final if guarded else worst)
         else:
             claim = self._claim_while_unsure(lease, trace, granted, usable)
+            worst = self.worst(lease.ticket, usable)
+            if lease.reports and self.growth.completed:
+                worst = min(worst, trace.scaled(self.growth.to_come(lease.reports)[2] * 1.2))
+            if trace.peak > granted and not trace.steady_reports:
+                worst = max(worst, trace.scaled(self._policy.overrun_factor))
+        if not self.growth.completed:
+            worst = max(worst, trace.scaled(self._policy.unseen_growth))
         lease.claims[self.kind] = max(claim, lease.ticket.record.floors.get(self.kind, 0))
-        unseen = 0 if self.growth.completed else trace.scaled(self._policy.unseen_growth)
-        lease.doubts[self.kind] = max(unseen - claim, 0)
+        lease.doubts[self.kind] = max(min(worst, usable) - lease.claims[self.kind], 0)
 
     def _final_peak(self, lease: Lease, trace: Trace) -> int | None:
         """The peak that this attempt will reach, if its course so far tells."""
@@ -122,9 +139,10 @@ class Sizer:
             claim = self.claim(lease.ticket, usable)
             if lease.reports and self.growth.completed:
                 at_most = self._with_margin(trace.scaled(self.growth.to_come(lease.reports)[2]))
-                claim = min(claim, max(at_most, trace.scaled(policy.overrun_factor)))
-            outgrown = trace.peak > granted or trace.peak > size.upper
-            rising = outgrown and not trace.steady_reports
+                claim = min(claim, at_most)
+            if self._pool_policy.guarded:
+                return max(claim, self._with_margin(trace.peak))
+            rising = (trace.peak > granted or trace.peak > size.upper) and not trace.steady_reports
             factor = policy.overrun_factor if rising else 1.0
             if lease.reports and not self.growth.completed:
                 factor = policy.unseen_growth
@@ -133,10 +151,10 @@ class Sizer:
         flat_for = lease.worked - trace.grew_at
         levelled = flat_for >= max(_SHORTEST_PLATEAU_S, trace.grew_at)
         if self._pool_policy.guarded and (lease.reports or levelled):
-            early = max(min(share, int(trace.peak * policy.plateau_factor)), doubled)
+            early = max(min(share, int(trace.peak * policy.plateau_factor)), trace.peak)
             self._early_claims[lease.ticket.trial] = early
             return early
-        return max(granted, doubled)
+        return max(granted, trace.peak if self._pool_policy.guarded else doubled)
 
     def conclude(self, lease: Lease, *, complete: bool, failed: bool) -> tuple[int, bool] | None:
         """Learns from an attempt that has ended. Gives the value learned, and if it is exact."""

@@ -1,14 +1,13 @@
 """A pool's unreserved bytes over the time to come."""
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from tune_headroom.estimate.growth import STAGES
 
-COLUMNS = 96
+COLUMNS = 80
 """The first column is now. The last stands for all time after the others."""
-COLUMNS_PER_TRIAL = 24
+COLUMNS_PER_TRIAL = 32
 _AHEAD_OF_SCHEDULE = 1.1
 
 Profile = NDArray[np.float64]
@@ -16,6 +15,7 @@ Profile = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 
 _STEPS = np.arange(1, COLUMNS + 1)
+_WINDOWS = np.minimum(np.add.outer(_STEPS - 1, _STEPS - 1), COLUMNS - 1)
 
 
 def flat(count: float, columns: int = COLUMNS) -> Profile:
@@ -34,10 +34,20 @@ def rising(
     return profile
 
 
+def delayed(profile: Profile, columns: int, meanwhile: int) -> Profile:
+    if columns <= 0:
+        return profile
+    shifted = np.concatenate([flat(meanwhile, columns), profile])[:COLUMNS]
+    shifted[-1] = profile[-1]
+    return shifted
+
+
 class Timeline:
     def __init__(self, usable: int) -> None:
         self.usable = usable
         self.free = flat(usable)
+        self.kept = 0
+        """Bytes set aside for doubts, and not counted as free."""
 
     def take(self, profile: Profile, start: int = 0) -> None:
         end = min(start + len(profile), COLUMNS)
@@ -47,5 +57,4 @@ class Timeline:
 
     def starts(self, profile: Profile) -> Mask:
         """The columns in which `profile` could start."""
-        padded = np.concatenate([self.free, np.full(len(profile) - 1, self.free[-1])])
-        return np.asarray((sliding_window_view(padded, len(profile)) >= profile).all(axis=1))
+        return np.asarray((self.free[_WINDOWS[:, : len(profile)]] >= profile).all(axis=1))

@@ -7,6 +7,8 @@ from tune_headroom.core.ledger import Lease, Ticket
 from tune_headroom.estimate import LearnedEstimator, Settings
 from tune_headroom.units import MiB
 
+_ALIKE = 1.25
+
 
 def _median(values: Iterable[float]) -> float | None:
     ordered = sorted(values)
@@ -21,6 +23,8 @@ class Timer:
         self.base = 128 * MiB
         """What an actor holds at its gate."""
         self.typical: float | None = None
+        self._alike = True
+        """Trials take so nearly the same time that there is nothing to fit."""
         self._length: int | None = None
         """How many reports a trial makes, if they all make the same number."""
         self._starts: deque[tuple[float, int]] = deque(maxlen=7)
@@ -28,6 +32,10 @@ class Timer:
         self._lengths: deque[int] = deque(maxlen=8)
         self._predicted: dict[str, float | None] = {}
         self._version = -1
+
+    @property
+    def version(self) -> int:
+        return -1 if self._alike else self.estimator.version
 
     def add(self, trial: str, settings: Settings) -> None:
         self.estimator.add(trial, settings)
@@ -42,6 +50,8 @@ class Timer:
         self.base = int(_median(base for _, base in self._starts) or self.base)
 
     def prepare(self, tickets: Sequence[Ticket]) -> None:
+        if self._alike:
+            return
         if self._version != self.estimator.version:
             self._predicted.clear()
         missing = [ticket.trial for ticket in tickets if ticket.trial not in self._predicted]
@@ -52,6 +62,8 @@ class Timer:
 
     def duration(self, ticket: Ticket) -> float | None:
         """Working seconds for a trial that is not stopped early."""
+        if self._alike:
+            return self.typical
         if self._version != self.estimator.version or ticket.trial not in self._predicted:
             self.prepare([ticket])
         return self._predicted[ticket.trial]
@@ -84,3 +96,4 @@ class Timer:
             self.estimator.observe(trial, duration, exact=True)
             self._durations.append(duration)
             self.typical = _median(self._durations)
+            self._alike = max(self._durations) < _ALIKE * min(self._durations)

@@ -27,7 +27,7 @@ def absorb(
     if None not in (reading.oom_kills, node.oom_kills) and reading.oom_kills != node.oom_kills:
         node.oom_killed_at = now
     node.oom_kills, node.driver = reading.oom_kills, reading.driver
-    node.workers, node.read_at = reading.workers, now
+    node.workers, node.read_at, node.cores = reading.workers, now, reading.cores
 
     for lease in node.leases.values():
         lease.cards = tuple(card for card in lease.cards if card.id in node.cards)

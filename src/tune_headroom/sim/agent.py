@@ -59,7 +59,7 @@ class Agent:
         events, self._events = tuple(self._events), []
         visible = (actor for actor in self._machine.actors.values() if actor.state != "launching")
         workers = {actor.id: self._describe(actor) for actor in visible}
-        return NodeReading(self._pools(least), workers, events)
+        return NodeReading(self._pools(least), workers, events, cores=self._machine.hardware.cores)
 
     def die(self) -> None:
         """Its watchdog resumes what it had stopped, and gates between reports fall open."""
