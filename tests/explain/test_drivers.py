@@ -43,3 +43,9 @@ def test_too_little_to_go_by_names_nothing():
     assert find_drivers([], []) == []
     assert find_drivers(draw_configs(2), [1, 2]) == []
     assert find_drivers(draw_configs(9), [5] * 9) == []
+
+
+def test_two_factors_that_hide_each_other_are_found():
+    configs = [{"rows": 2**i, "columns": 2 ** (6 - i + j)} for i in range(5) for j in (-1, 1)]
+    peaks = [config["rows"] * config["columns"] for config in configs]
+    assert {driver.setting for driver in find_drivers(configs, peaks)} == {"rows", "columns"}

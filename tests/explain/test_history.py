@@ -101,3 +101,11 @@ def test_new_kinds_of_record_are_passed_over_and_damaged_ones_refused():
     script.add(2, "end", trial="a")
     with pytest.raises(JournalError, match="damaged record"):
         History(script.records)
+
+
+def test_a_spike_between_samples_is_the_peak():
+    script = Script()
+    script.sample(1, {"a": 2 * GiB})
+    script.sample(2, {"a": GiB})
+    script.records[-1]["peak"] = 3 * GiB
+    assert History(script.records).pools[0].fullest().peak == 3 * GiB

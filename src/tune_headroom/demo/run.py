@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from tune_headroom.demo import SETTINGS, SLOTS, TRIALS
-from tune_headroom.explain.history import History
+from tune_headroom.explain.history import FINISHED, History
 from tune_headroom.explain.journal import JournalError
 from tune_headroom.explain.report import write_report
 from tune_headroom.explain.table import describe_value
@@ -21,7 +21,7 @@ from tune_headroom.units import format_bytes
 
 _LOOK_EVERY_S = 0.5
 _GRACE_S = 10.0
-_TOLD = ("wait", "admit", "hold", "pause", "evict", "end", "too_large")
+_TOLD = ("wait", "admit", "hold", "release", "pause", "evict", "end", "too_large")
 _VARIABLES = {
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
@@ -103,13 +103,13 @@ def _news(history: History, told: dict[str, int]) -> list[str]:
 def _outcome(folder: Path) -> Iterator[str]:
     history = History.read(folder)
     trials = history.trials.values()
-    finished = sum(trial.state in ("complete", "stopped") for trial in trials)
+    finished = sum(trial.state in FINISHED for trial in trials)
     waited = sum(trial.count("wait") > 0 for trial in trials)
     yield f"\n{finished} of {len(trials)} trials finished, and {waited} waited for memory."
-    peak = history.pools[0].fullest()
+    fullest = history.pools[0].fullest()
     largest = sum(sorted(trial.peaks.get("host", 0) for trial in trials)[-SLOTS:])
     yield (
-        f"Peak memory: {format_bytes(peak.ours)} of the {format_bytes(peak.room)} limit. "
+        f"Peak memory: {format_bytes(fullest.peak)} of the {format_bytes(fullest.room)} limit. "
         f"The {SLOTS} largest trials together would have taken {format_bytes(largest)}."
     )
     logs = (path.read_text().splitlines() for path in folder.glob("*/result.json"))

@@ -37,7 +37,9 @@ def find_drivers(configs: Sequence[Mapping[str, Any]], peaks: Sequence[int]) -> 
     residual = np.log(peaks) - np.log(peaks).mean()
     total, freedom = residual @ residual, len(peaks) - 1
     drivers: list[Driver] = []
-    while blocks and len(drivers) < _MOST_DRIVERS:
+    proven = 0
+    # Each of two factors can hide the other, so one step is taken on trust.
+    while blocks and len(drivers) < min(proven + 2, _MOST_DRIVERS):
         left = residual @ residual
         tests = []
         for name, block in blocks.items():
@@ -46,16 +48,17 @@ def find_drivers(configs: Sequence[Mapping[str, Any]], peaks: Sequence[int]) -> 
             if 0 < rank < freedom and gain >= _LEAST_SHARE * total:
                 ratio = gain / rank / max((left - gain) / (freedom - rank), 1e-12)
                 tests.append((fdtrc(rank, freedom - rank, ratio), -gain, name, basis))
-        best = min(tests, key=lambda test: test[:3], default=None)
-        if best is None or best[0] > _FALSE_ALARMS / len(blocks):
+        if not tests:
             break
-        _, loss, name, basis = best
+        chance, loss, name, basis = min(tests, key=lambda test: test[:3])
         drivers.append(Driver(name, float(-loss / total), values[name]))
+        if chance <= _FALSE_ALARMS / len(blocks) ** (len(drivers) - proven):
+            proven = len(drivers)
         del blocks[name]
         residual = residual - basis @ (basis.T @ residual)
         blocks = {other: block - basis @ (basis.T @ block) for other, block in blocks.items()}
         freedom -= basis.shape[1]
-    return drivers
+    return drivers[:proven]
 
 
 def _values(raw: list[Any]) -> list[float] | list[str]:

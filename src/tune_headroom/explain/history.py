@@ -13,6 +13,7 @@ Location = str | PathLike[str]
 
 ACTIVE = ("running", "held")
 PENDING = ("waiting", "paused", "starting", "queued")
+FINISHED = ("complete", "stopped early")
 
 _DECISIONS = {
     "wait": "waits",
@@ -41,7 +42,7 @@ _STATE_AFTER = {
 # By the outcome of an attempt: the state that it leaves the trial in, and how it is told.
 _OUTCOMES = {
     "complete": ("complete", "completed"),
-    "stopped": ("stopped", "stopped by Tune"),
+    "stopped": ("stopped early", "stopped early by Tune"),
     "error": ("error", "failed, not for memory"),
     "memory": ("queued", "ran out of memory"),
     "paused": ("paused", "let go of its memory"),
@@ -67,6 +68,8 @@ class Sample(NamedTuple):
     room: int
     reserve: int
     ours: int
+    peak: int
+    """The most that `ours` was since the sample before."""
     trials: dict[str, int]
     outsiders: list[list[Any]]
 
@@ -144,7 +147,7 @@ class PoolHistory:
         return self.node.partition(" (")[0], self.label
 
     def fullest(self) -> Sample:
-        return max(self.samples, key=lambda sample: sample.ours)
+        return max(self.samples, key=lambda sample: sample.peak)
 
     def source_of(self, sample: Sample) -> str:
         """What set the sweep's room at that time."""
@@ -262,8 +265,9 @@ class History:
 
     def _sample(self, pool: PoolHistory, record: Record) -> None:
         room, reserve, ours = (int(record[name]) for name in ("room", "reserve", "ours"))
-        held = record["trials"]
-        pool.samples.append(Sample(record["t"], room, reserve, ours, held, record["outsiders"]))
+        peak, held = record.get("peak", ours), record["trials"]
+        sample = Sample(record["t"], room, reserve, ours, peak, held, record["outsiders"])
+        pool.samples.append(sample)
         for trial_id, size in held.items():
             trial = self.trials.get(trial_id)
             if trial is not None and trial.state in ACTIVE:
@@ -326,7 +330,8 @@ class History:
         trial.allow_for_start(record["worked"])
 
     def _finish(self, trial: TrialHistory, record: Record) -> None:
-        state = {"TERMINATED": "stopped", "ERROR": "error"}.get(record["status"])
-        if state and trial.is_live:
-            trial.events.append(Event(record["t"], "finish", _OUTCOMES[state][1]))
+        outcome = {"TERMINATED": "stopped", "ERROR": "error"}.get(record["status"])
+        if outcome and trial.is_live:
+            state, told = _OUTCOMES[outcome]
+            trial.events.append(Event(record["t"], "finish", told))
             trial.move(state, record["t"])

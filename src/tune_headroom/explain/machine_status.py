@@ -20,6 +20,7 @@ from tune_headroom.probes.host import Ceiling, HostProbe, RayMonitor
 from tune_headroom.probes.kernel_files import field
 from tune_headroom.probes.nvml import CardProbe, CardReading
 from tune_headroom.probes.outsiders import MOST_REPORTED
+from tune_headroom.probes.processes import ProcessTrees
 from tune_headroom.units import KiB, format_bytes
 
 
@@ -27,7 +28,8 @@ def read() -> dict[str, Any]:
     raylet, environ = _raylet()
     probe = HostProbe(RayMonitor.from_settings(environ, {}))
     notices = Board(shared_directory(), "status").others()
-    holders = Host("", probe, PoolRule(), None).read(time.monotonic(), 0, (), notices).outsiders
+    host = Host("", probe, PoolRule(), None)
+    holders = host.read(time.monotonic(), 0, ProcessTrees(), notices).outsiders
     pools = [host_facts(probe.ceilings(), holders, sum(map(_owned_by, psutil.pids())))]
     with closing(CardProbe(environ)) as cards:
         pools += [card_facts(card) for card in cards.read() if not card.unified]

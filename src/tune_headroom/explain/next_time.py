@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Iterator, Sequence
 
-from tune_headroom.explain.history import History, PoolHistory, TrialHistory
+from tune_headroom.explain.history import FINISHED, History, PoolHistory, TrialHistory
 from tune_headroom.units import format_bytes
 
 _MARGIN = 1.1
@@ -15,7 +15,7 @@ def measured(history: History, kind: str) -> list[TrialHistory]:
     return [
         trial
         for trial in history.trials.values()
-        if trial.state in ("complete", "stopped") and trial.peaks.get(kind)
+        if trial.state in FINISHED and trial.peaks.get(kind)
     ]
 
 
@@ -39,11 +39,11 @@ def advise(history: History, kind: str) -> Iterator[str]:
         f"largest alone. It peaked at {format_bytes(max(peaks))}, and the median trial at "
         f"{format_bytes(statistics.median(peaks))}."
     )
-    pool = max(pools, key=lambda pool: pool.fullest().ours)
+    pool = max(pools, key=lambda pool: pool.fullest().peak)
     fullest = pool.fullest()
     if not any(t.count("wait") or t.count("hold") for t in history.trials.values()):
         yield (
-            f"No trial waited for memory. {format_bytes(max(fullest.ours, *peaks) * _MARGIN)} per "
+            f"No trial waited for memory. {format_bytes(max(fullest.peak, *peaks) * _MARGIN)} per "
             f"{place} would have held the same sweep, which had {format_bytes(fullest.room)}."
         )
     elif (slots := min(_slots(pool, trials[0]), len(history.trials))) > 1:

@@ -27,6 +27,7 @@ class Recorder:
         self._began = now
         self._limits: dict[str, tuple[int, int | None]] = {}
         self._sampled: dict[str, tuple[float, object]] = {}
+        self._peaks: dict[str, int] = {}
         try:
             release = version("tune-headroom")
         except PackageNotFoundError:
@@ -74,6 +75,7 @@ class Recorder:
             self._sample(node, pool, now)
 
     def _sample(self, node: Node, pool: Pool, now: float) -> None:
+        self._peaks[pool.id] = max(self._peaks.get(pool.id, 0), pool.reading.ours)
         then, last = self._sampled.get(pool.id, (-_HEARTBEAT_S, None))
         if now - then < max(_SAMPLE_EVERY_S, (now - self._began) / _SAMPLES_PER_DOUBLING):
             return
@@ -92,6 +94,7 @@ class Recorder:
                 room=pool.room,
                 reserve=pool.reading.reserve,
                 ours=pool.reading.ours,
+                peak=self._peaks.pop(pool.id),
                 trials=used,
                 outsiders=[[holder.name, holder.pid, holder.used] for holder in pool.neighbours],
             )

@@ -49,8 +49,8 @@ def render(history: History, title: str, now: float) -> str:
     assets = files(__package__) / "page"
     places = {trial: place for place, trial in enumerate(history.trials)}
     # A card that no trial touched has nothing to show.
-    pools = [pool for pool in history.pools if pool.kind == "host" or pool.fullest().ours]
-    pools.sort(key=lambda pool: (pool.kind != "host", -pool.fullest().ours))
+    pools = [pool for pool in history.pools if pool.kind == "host" or pool.fullest().peak]
+    pools.sort(key=lambda pool: (pool.kind != "host", -pool.fullest().peak))
     kinds = [_kind(history, kind, places) for kind in _KINDS if any(p.kind == kind for p in pools)]
     several_nodes = len({pool.node for pool in pools}) > 1
     data = {
@@ -80,8 +80,8 @@ def _figures(history: History, pools: Sequence[PoolHistory]) -> list[tuple[str, 
     states = Counter(trial.state for trial in trials).most_common()
     figures = [(f"{len(trials):,} trials", ", ".join(f"{n:,} {state}" for state, n in states))]
     for _, (pool, *_) in itertools.groupby(pools, key=lambda pool: pool.kind):
-        peak = pool.fullest()
-        figure = f"{format_bytes(peak.ours)} of {format_bytes(peak.room)}"
+        fullest = pool.fullest()
+        figure = f"{format_bytes(fullest.peak)} of {format_bytes(fullest.room)}"
         figures.append((figure, f"peak of {pool.label}"))
     for action, text in (("wait", "waited for memory"), ("requeue", "had to run again")):
         figures.append((f"{sum(trial.count(action) > 0 for trial in trials):,}", text))

@@ -36,7 +36,7 @@ def read(location: Location) -> dict[str, Any]:
                 "limit": sample.room,
                 "source": pool.source_of(sample),
                 "used": sample.ours,
-                "peak": pool.fullest().ours,
+                "peak": pool.fullest().peak,
                 "outsiders": [
                     {"name": name, "pid": pid, "used": size} for name, pid, size in sample.outsiders
                 ],
