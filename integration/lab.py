@@ -37,7 +37,12 @@ class Lab:
         records = map(json.loads, self.log.read_text().splitlines())
         return [record for record in records if record["event"] == event]
 
+    def signal(self, name):
+        self.log.with_name(name).touch()
+
     def journal(self, event):
+        if not any(self.experiment.glob("headroom-*.jsonl")):
+            return []
         return [record for record in journal.read(str(self.experiment)) if record["event"] == event]
 
     @property

@@ -52,10 +52,15 @@ def optuna():
 
 def squeezed(lab, cluster, **options):
     room = cluster.room
-    space = {"mib": 100, "steps": 6, "seconds": 0.5}
-    with when(lambda: len(lab.events("step")) >= 4, lambda: outsider(room, 3).wait()):
+
+    def squeeze():
+        outsider(room, 3).wait()
+        lab.signal("over")
+
+    space = {"mib": 100, "last_step_awaits": "over"}
+    with when(lambda: len(lab.events("step")) >= 4, squeeze):
         results = lab.fit(trainables.steady, space, num_samples=4, **options)
-    assert finished(results, 6) == 4
+    assert finished(results) == 4
 
 
 def one_too_large(lab, cluster, **options):

@@ -39,9 +39,16 @@ def work(seconds):
         time.sleep(0.05)
 
 
+def wait_for(config, signal):
+    while not Path(config["log"]).with_name(signal).exists():
+        time.sleep(0.05)
+
+
 def steps(config, first=1):
     for step in range(first, config.get("steps", 4) + 1):
         work(config.get("seconds", 0.4))
+        if step == config.get("steps", 4) and "last_step_awaits" in config:
+            wait_for(config, config["last_step_awaits"])
         log(config, "step", step=step)
         yield step, {"loss": config.get("x", 1.0) / step, "step": step}
 
@@ -103,3 +110,43 @@ class Steady(tune.Trainable):
         self.block.close()
         self.setup(config)
         return True
+
+
+class Growing(tune.Trainable):
+    """Can be saved at any step, and takes back on loading what it had then."""
+
+    def setup(self, config):
+        log(config, "start", self.trial_id)
+        self.blocks = []
+
+    def grow_to(self, step):
+        while len(self.blocks) < step:
+            self.blocks.append(touch(self.config["mib"] / self.config["steps"]))
+
+    def step(self):
+        step = self.iteration + 1
+        self.grow_to(step)
+        work(self.config["seconds"])
+        log(self.config, "step", self.trial_id, step=step)
+        return {"loss": 1 / step, "done": step >= self.config["steps"]}
+
+    def save_checkpoint(self, folder):
+        return {"step": self.iteration}
+
+    def load_checkpoint(self, checkpoint):
+        self.grow_to(checkpoint["step"])
+
+
+def on_card(config):
+    """Takes `gib` of a stand-in card."""
+    from integration.fakegpu import cuda
+
+    log(
+        config,
+        "start",
+        card=os.environ.get("CUDA_VISIBLE_DEVICES"),
+        env=dict(item for item in os.environ.items() if item[0].startswith(("TF_", "XLA_"))),
+    )
+    with cuda.allocate(config["gib"] * 1024 * MiB):
+        for _, metrics in steps(config):
+            tune.report(metrics)

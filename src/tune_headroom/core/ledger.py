@@ -37,7 +37,6 @@ class Record:
     """What a trial's memory failures have shown. It outlives the driver."""
 
     failures: int = 0
-    lone_failures: int = 0
     floors: dict[Kind, int] = field(default_factory=dict)
     """It needs at least this much."""
     retry_claims: dict[Kind, int] = field(default_factory=dict)
@@ -45,7 +44,7 @@ class Record:
 
     def forget_sizes(self) -> None:
         """For a trial whose config has changed."""
-        self.lone_failures, self.floors, self.retry_claims, self.alone = 0, {}, {}, []
+        self.floors, self.retry_claims, self.alone = {}, {}, []
 
 
 @dataclass(slots=True, eq=False)

@@ -58,9 +58,8 @@ def judge(
 
     had_it_all = pool.is_whole(max(pool.recent_room, lease.peak(kind))) and not pool.crowded
     if alone and lease.phase != "starting":
-        record.lone_failures += had_it_all
-        # A kill far below the limit may be someone else's doing that no reading caught.
-        proven = not died or floor >= 0.75 * pool.capacity or record.lone_failures >= 2
+        # A failure far below the limit may be someone else's doing that no reading caught.
+        proven = floor >= 0.75 * pool.room or kind in record.alone
         if had_it_all and proven and largest[kind] <= 1.05 * pool.capacity:
             return Decision("too_large", ticket.trial, _too_large(pool, floor), floor, pool.id)
         if proven:

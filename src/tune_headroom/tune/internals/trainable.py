@@ -170,4 +170,7 @@ class Gated(Trainable):
 
 
 def gated(trainable: type[Trainable]) -> type[Trainable]:
-    return types.new_class(trainable.__name__, (Gated, trainable))
+    def fill(namespace: dict[str, Any]) -> None:
+        namespace["__module__"] = trainable.__module__
+
+    return types.new_class(trainable.__name__, (Gated, trainable), exec_body=fill)

@@ -1,0 +1,133 @@
+"""Trials that grow past what was reserved for them."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from ray import tune
+
+from integration import trainables
+from integration.lab import finished, when
+from tune_headroom import MemoryAwareScheduler
+
+
+def limited(limit, **settings):
+    return MemoryAwareScheduler(config={"host": {"limit": f"{limit}MiB", **settings}})
+
+
+def highest_use(lab):
+    return max(sample["ours"] for sample in lab.journal("sample")) / 2**20
+
+
+def test_twelve_trials_that_grow_to_a_third_of_the_room_each(lab, clusters):
+    clusters.start(cpus=12)
+    space = {"mib": 400, "steps": 10, "seconds": 0.2}
+    results = lab.fit(trainables.growing, space, num_samples=12, scheduler=limited(1536))
+    assert finished(results, 10) == 12
+    assert lab.repeated_steps <= 12
+    assert lab.most_at_once >= 3
+    assert highest_use(lab) <= 1536
+
+
+def test_held_trials_that_can_be_saved_lose_no_step(lab, cluster):
+    space = {"mib": 560, "steps": 8, "seconds": 0.3}
+    scheduler = limited(1000, hint="150MiB")
+    results = lab.fit(trainables.Growing, space, num_samples=3, scheduler=scheduler)
+    assert finished(results, 8) == 3
+    assert lab.journal("hold")
+    assert lab.journal("pause")
+    assert not lab.repeated_steps
+    assert highest_use(lab) <= 1000
+
+
+def hold_the_second(lab, **options):
+    """The first trial takes long. The second grows into the limit, and is suspended."""
+
+    def train(config):
+        trainables.log(config, "start")
+        while config["second"] and '"step": 3' not in Path(config["log"]).read_text():
+            time.sleep(0.05)
+        with trainables.touch(350):
+            for _, metrics in trainables.steps({**config, "steps": 1 if config["second"] else 10}):
+                tune.report(metrics)
+
+    space = {"second": tune.grid_search([False, True]), "seconds": 0.4}
+    return lab.fit(train, space, scheduler=limited(900, hint="150MiB", reserve="200MiB"), **options)
+
+
+def test_time_held_does_not_count_against_a_trial(lab, cluster):
+    with when(lab.stopped_processes, lambda: None):
+        results = hold_the_second(lab)
+    [hold], [release] = lab.journal("hold"), lab.journal("release")
+    start, step = (
+        next(r["at"] for r in lab.events(event) if r["trial"] == hold["trial"])
+        for event in ("start", "step")
+    )
+    held = release["t"] - hold["t"]
+    assert results[1].metrics["time_total_s"] < step - start - held / 2
+    assert not lab.repeated_steps
+
+
+@pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
+def test_nothing_stays_suspended_when_the_driver_raises(lab, cluster, error):
+    class Saboteur(tune.Callback):
+        def on_step_end(self, **info):
+            if lab.stopped_processes():
+                raise error
+
+    with pytest.raises(error):
+        hold_the_second(lab, run={"callbacks": [Saboteur()]})
+    assert not lab.stopped_processes()
+
+
+def agents():
+    return [
+        process
+        for process in psutil.Process().children(recursive=True)
+        if process.status() != psutil.STATUS_ZOMBIE and "HeadroomAgent" in str(process.cmdline())
+    ]
+
+
+def test_a_killed_agent_is_replaced_and_leaves_nothing_suspended(lab, clusters):
+    clusters.stop()  # The interrupted sweep above leaves actors behind, as it does in stock Tune.
+    clusters.start()
+    with when(lab.stopped_processes, lambda: os.kill(agents()[0].pid, signal.SIGKILL)):
+        results = hold_the_second(lab)
+    assert [result.metrics["training_iteration"] for result in results] == [10, 1]
+    assert not results.errors
+    assert not lab.stopped_processes()
+
+
+@pytest.mark.slow
+def test_an_idle_leftover_is_ended_and_a_busy_one_is_not(lab, cluster):
+    """The third trial fits once the immortal loader is gone, beside the uploader."""
+    script = (
+        "import os, sys, time\n"
+        "if os.fork(): os._exit(0)\n"
+        "block = b'x' * (250 << 20); print(os.getpid(), flush=True)\n"
+        "for _ in range(150):\n"
+        "    time.sleep(1 if sys.argv[1] == 'uploader' else 150); sum(range(10**6))\n"
+    )
+
+    def train(config):
+        if config["leaves"]:
+            command = [sys.executable, "-c", script, config["leaves"]]
+            child = subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True)
+            trainables.log(config, config["leaves"], leftover=int(child.stdout.readline()))
+        tune.report({"loss": 1})
+
+    scheduler = limited(1000, hint=lambda config: "400MiB" if config["leaves"] else "600MiB")
+    space = {"leaves": tune.grid_search(["loader", "uploader", None])}
+    results = lab.fit(train, space, scheduler=scheduler, max_concurrent_trials=1)
+    [loader], [uploader] = lab.events("loader"), lab.events("uploader")
+    survivor = psutil.Process(uploader["leftover"])
+    survivor.kill()
+    assert finished(results, 1) == 3
+    assert not psutil.pid_exists(loader["leftover"])
+    [ended] = lab.journal("terminate")
+    assert str(loader["leftover"]) in ended["reason"]
