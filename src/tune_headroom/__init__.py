@@ -6,8 +6,15 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tune_headroom.config import ConfigError, HeadroomConfig
     from tune_headroom.explain.table import trial_story, trial_table
-    from tune_headroom.tune.errors import HeadroomError, NothingFitsError, StalledError
+    from tune_headroom.tune.captures import largest_captures
+    from tune_headroom.tune.errors import (
+        HeadroomError,
+        NothingFitsError,
+        StalledError,
+        TooLargeToShipError,
+    )
     from tune_headroom.tune.internals.limiter import MemoryAwareLimiter
+    from tune_headroom.tune.internals.restore import protect
     from tune_headroom.tune.scheduler import MemoryAwareScheduler
 
 # Imported on first use: the command line and the node's agent need no Ray Tune.
@@ -17,8 +24,12 @@ _HOMES = {
     "HeadroomError": "tune.errors",
     "MemoryAwareLimiter": "tune.internals.limiter",
     "MemoryAwareScheduler": "tune.scheduler",
+    "MemoryAwareVariants": "tune.internals.limiter",  # For pickles only.
     "NothingFitsError": "tune.errors",
     "StalledError": "tune.errors",
+    "TooLargeToShipError": "tune.errors",
+    "largest_captures": "tune.captures",
+    "protect": "tune.internals.restore",
     "trial_story": "explain.table",
     "trial_table": "explain.table",
 }
@@ -31,6 +42,9 @@ __all__ = [
     "MemoryAwareScheduler",
     "NothingFitsError",
     "StalledError",
+    "TooLargeToShipError",
+    "largest_captures",
+    "protect",
     "trial_story",
     "trial_table",
 ]

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 from ray.tune.experiment import Trial
 from ray.tune.schedulers import FIFOScheduler, TrialScheduler, create_scheduler
 
+from tune_headroom.tune import pickling
 from tune_headroom.tune.internals import support
 from tune_headroom.tune.source import ConfigLike, ConfigSource
 
@@ -20,6 +21,7 @@ class MemoryAwareScheduler(TrialScheduler):
         config: A YAML file's path, a mapping or a `HeadroomConfig`.
     """
 
+    __module__ = "tune_headroom"  # The name in pickles.
     _sweep: "Sweep | None" = None
 
     def __init__(
@@ -40,7 +42,10 @@ class MemoryAwareScheduler(TrialScheduler):
         return self.config_source.config
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_sweep"}
+        return pickling.packed({k: v for k, v in vars(self).items() if k != "_sweep"})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(pickling.unpacked(state, "MemoryAwareScheduler"))
 
     def follow(self, sweep: "Sweep") -> None:
         self._sweep = sweep
@@ -57,10 +62,13 @@ class MemoryAwareScheduler(TrialScheduler):
         return support.set_scheduler_properties(self.scheduler, metric, mode, **spec)
 
     def on_trial_add(self, tune_controller: Any, trial: Trial) -> None:
-        from tune_headroom.tune.internals.controller import take_over
+        from tune_headroom.tune.internals.controller import HeadroomController, take_over
 
-        take_over(support.unwrap(tune_controller))
-        self.scheduler.on_trial_add(tune_controller, trial)
+        controller = support.unwrap(tune_controller)
+        take_over(controller)
+        # Restored trials are passed on later, once the scheduler has its state back.
+        if not (isinstance(controller, HeadroomController) and support.is_resuming()):
+            self.scheduler.on_trial_add(tune_controller, trial)
 
     def on_trial_result(self, tune_controller: Any, trial: Trial, result: dict[str, Any]) -> str:
         decision = self.scheduler.on_trial_result(tune_controller, trial, result)
@@ -81,8 +89,7 @@ class MemoryAwareScheduler(TrialScheduler):
         return self.scheduler.choose_trial_to_run(tune_controller)
 
     def debug_string(self) -> str:
-        status = self._sweep.status() if self._sweep is not None else ""
-        return "\n".join(filter(None, [self.scheduler.debug_string(), status]))
+        return self.scheduler.debug_string()
 
     def save(self, checkpoint_path: str) -> None:
         self.scheduler.save(checkpoint_path)

@@ -16,12 +16,15 @@ from ray.tune.schedulers import TrialScheduler
 from tune_headroom.core.decisions import Decision
 from tune_headroom.tune import failures
 from tune_headroom.tune.errors import HeadroomError, NothingFitsError
-from tune_headroom.tune.internals import libraries, results
+from tune_headroom.tune.internals import feedback, libraries, results
 from tune_headroom.tune.internals.actors import ActorManager, Request
+from tune_headroom.tune.internals.insides import Insides
 from tune_headroom.tune.internals.launcher import Launcher
 from tune_headroom.tune.internals.memo import Memo
+from tune_headroom.tune.internals.restore import Restore, save_scheduler
 from tune_headroom.tune.internals.support import searcher_chain, system_config
 from tune_headroom.tune.internals.trainable import RESULT_KEY, SAVE_ME
+from tune_headroom.tune.scheduler import MemoryAwareScheduler
 from tune_headroom.tune.source import ConfigSource, agree
 from tune_headroom.tune.sweep import Setting, Sweep
 
@@ -31,10 +34,13 @@ SWITCH = "TUNE_HEADROOM"
 def take_over(controller: Any) -> None:
     """Cannot fail: Tune would take an error during a restore as its cue to start afresh."""
     off = os.environ.get(SWITCH, "").lower() in ("0", "off", "false", "no")
-    if controller.__class__ == TuneController and not off:
+    stock = controller.__class__ == TuneController
+    if stock and not off:
         controller.__class__ = HeadroomController
         controller._actor_manager.__class__ = ActorManager
         controller._headroom = None
+        if not isinstance(controller._scheduler_alg, MemoryAwareScheduler):
+            controller._scheduler_alg = MemoryAwareScheduler(controller._scheduler_alg)
 
 
 class _State:
@@ -46,9 +52,8 @@ class _State:
         self.stopped: list[Trial] = []
         self.completing: set[str] = set()
         self.recovered_from: Exception | None = None
-        self.draws_freely = libraries.ignores_results(
-            controller._search_alg
-        ) or libraries.needs_whole_population(controller._scheduler_alg)
+        self.draws_freely = libraries.draws_as_tune_does(controller)
+        self.restore = Restore(controller, sweep)
 
 
 class HeadroomController(TuneController):
@@ -61,19 +66,24 @@ class HeadroomController(TuneController):
         return self._headroom or self._begin()
 
     def _begin(self) -> _State:
-        from tune_headroom.tune.scheduler import MemoryAwareScheduler
-
         users = [self._scheduler_alg, *searcher_chain(self._search_alg)]
         sources = [vars(user).get("config_source") for user in users]
         config = agree([source for source in sources if isinstance(source, ConfigSource)])
-        if not isinstance(self._scheduler_alg, MemoryAwareScheduler):
-            self._scheduler_alg = MemoryAwareScheduler(self._scheduler_alg)
-        self._headroom = state = _State(self, Sweep(config, self._setting()))
-        self._scheduler_alg.follow(state.sweep)
+        insides = Insides(self, lambda: state.trials, lambda: state.launcher.unplaced())
+        state: _State = _State(self, Sweep(config, self._setting(), insides))
+        self._headroom = state
+        self._scheduler_alg.follow(state.sweep)  # type: ignore[attr-defined]
         if self._resumed:
-            for trial in self._pending_trials:
-                self._will_replay(trial)
+            state.restore.take_up()
         return state
+
+    def is_finished(self) -> bool:
+        may_revive = self._resumed and self._state.restore.stopped
+        return not may_revive and bool(super().is_finished())
+
+    def save_to_dir(self) -> None:
+        super().save_to_dir()
+        save_scheduler(self, self._state.sweep)
 
     def _setting(self) -> Setting:
         storage: Any = self._storage
@@ -122,6 +132,12 @@ class HeadroomController(TuneController):
         del state["_headroom"]
         return state
 
+    def _used_resources_string(self) -> str:
+        """The one text that each of Tune's progress reporters prints."""
+        waits = self._headroom.sweep.watch.status if self._headroom else ""
+        usage: str = super()._used_resources_string()
+        return f"{usage}\n{waits}" if waits and self._pending_trials else usage
+
     # Admission
 
     def _maybe_update_trial_queue(self) -> None:
@@ -140,6 +156,8 @@ class HeadroomController(TuneController):
         return super()._update_trial_queue(blocking=False)
 
     def _maybe_add_actors(self) -> None:
+        self._state.restore.review_stopped()
+        libraries.release_paused(self)
         chosen = self._scheduler_alg.choose_trial_to_run(self._wrapped())
         if chosen is not None and chosen.status == Trial.PAUSED:
             self._set_trial_status(chosen, Trial.PENDING)
@@ -159,6 +177,8 @@ class HeadroomController(TuneController):
         for trial in arrivals:
             if trial.status == Trial.PENDING and state.sweep.lease(trial.trial_id) is None:
                 state.trials[trial.trial_id] = trial
+                # After Ctrl-C, Tune's results raise on a trial that has no folder.
+                trial.init_local_path()
                 state.sweep.enqueue(
                     trial,
                     Request.of(trial),
@@ -248,7 +268,7 @@ class HeadroomController(TuneController):
         figures = result.get(RESULT_KEY)
         if figures is not None:
             state.sweep.reported(trial.trial_id, figures, is_report=not returned)
-            if returned and RESULT_KEY in trial.run_metadata.last_result:
+            if returned and results.last_iteration(trial):
                 trial.run_metadata.last_result[RESULT_KEY] = figures
         if memo.seen is not None:
             self._follow_replay(trial, memo, result)
@@ -322,14 +342,13 @@ class HeadroomController(TuneController):
         memo.too_large = state.sweep.capacities()
         memo.seen = max(memo.seen or 0, results.last_iteration(trial))
         memo.save(trial)
-        trial.init_local_path()
         figures = {"attempt": memo.attempt, "too_large": True, "reason": verdict.reason}
         results.mark_too_large(trial, figures, error)
         if error is None:
             self._scheduler_alg.on_trial_remove(self._wrapped(), trial)
         else:
             self._scheduler_alg.on_trial_error(self._wrapped(), trial)
-        libraries.tell_too_large(self._search_alg, trial.trial_id)
+        feedback.tell_too_large(self._search_alg, trial.trial_id, self._trials)
         self._schedule_trial_stop(trial)
         self._live_trials.discard(trial)
         self._callbacks.on_trial_complete(

@@ -53,7 +53,6 @@ class Launcher:
     def start(self, trial: Trial, memo: Memo) -> None:
         controller, lease = self._controller, self._sweep.lease(trial.trial_id)
         assert lease is not None
-        trial.init_local_path()
         controller._mark_trial_to_checkpoint(trial)
         trial.set_location(_Location())
         if lease.reused:
@@ -131,9 +130,9 @@ class Launcher:
         if launch is not None and launch.steering is not None:
             launch.steering.close()
 
-    def unplaced(self) -> list[tuple[Trial, float]]:
-        """The trials that have memory but wait for Ray's resources, and since when."""
-        return [(l.trial, l.asked_at) for l in self._launches.values() if l.asked_at]  # noqa: E741
+    def unplaced(self) -> set[str]:
+        """The trials that have a lease, but wait for Ray's resources."""
+        return set(self._launches)
 
     @contextmanager
     def introducing(self, trial: Trial) -> Iterator[None]:

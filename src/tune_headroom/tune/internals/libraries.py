@@ -3,8 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ray.tune.schedulers import HyperBandScheduler, PopulationBasedTraining, TrialScheduler
-from ray.tune.search import BasicVariantGenerator
+from ray.tune.experiment import Trial
+from ray.tune.schedulers import (
+    HyperBandForBOHB,
+    HyperBandScheduler,
+    PopulationBasedTraining,
+    TrialScheduler,
+)
+from ray.tune.search import BasicVariantGenerator, ConcurrencyLimiter
 from ray.tune.stopper import NoopStopper
 
 from tune_headroom.tune.internals.support import searcher_chain
@@ -16,10 +22,22 @@ def scheduler_chain(scheduler: Any) -> Iterator[TrialScheduler]:
         scheduler = vars(scheduler).get("_base_scheduler") or vars(scheduler).get("scheduler")
 
 
-def needs_whole_population(scheduler: TrialScheduler) -> bool:
-    """These compare whichever trials exist, so samples must be drawn as Tune would draw them."""
-    synchronous = (HyperBandScheduler, PopulationBasedTraining)
-    return any(isinstance(link, synchronous) for link in scheduler_chain(scheduler))
+def draws_as_tune_does(controller: Any) -> bool:
+    """Otherwise a searcher is asked only just before there is room, to see more results first.
+
+    A bracket, a population and a batch are made of whichever trials exist, so those cannot wait.
+    """
+    search, links = controller._search_alg, scheduler_chain(controller._scheduler_alg)
+    return (
+        ignores_results(search)
+        or any(isinstance(link, HyperBandScheduler | PopulationBasedTraining) for link in links)
+        or any(isinstance(s, ConcurrencyLimiter) and s.batch for s in searcher_chain(search))
+    )
+
+
+def waits_for_every_trial(scheduler: TrialScheduler) -> bool:
+    """A trial that has ended would block the bracket that it was added to."""
+    return any(isinstance(link, HyperBandScheduler) for link in scheduler_chain(scheduler))
 
 
 def reached_last_rung(scheduler: TrialScheduler, result: dict[str, Any]) -> bool:
@@ -50,13 +68,28 @@ def may_reorder(controller: Any) -> bool:
     return ignores_results(search) and finite and isinstance(controller._stopper, NoopStopper)
 
 
-def tell_too_large(search: Any, trial_id: str) -> None:
-    """Optuna's samplers pass over failed trials, but learn from a constraint on a pruned one."""
-    for searcher in searcher_chain(search):
-        optuna_trial = vars(searcher).get("_ot_trials", {}).get(trial_id)
-        if optuna_trial is not None:
-            if trial_id not in searcher._completed_trials:
-                optuna_trial.set_constraint("memory", 1.0)
-            search.on_trial_complete(trial_id)
-            return
-    search.on_trial_complete(trial_id, error=True)
+def release_paused(controller: Any) -> None:
+    """Synchronous schedulers act as the last member reports, and hang if it ends instead."""
+    if controller._paused_trials:
+        for link in scheduler_chain(controller._scheduler_alg):
+            if isinstance(link, HyperBandScheduler) and not isinstance(link, HyperBandForBOHB):
+                _release_brackets(link, controller)
+            elif isinstance(link, PopulationBasedTraining) and link._synch:
+                _release_population(link, controller)
+
+
+def _release_brackets(scheduler: Any, controller: Any) -> None:
+    for bracket in {scheduler._trial_info[trial][0] for trial in controller._paused_trials}:
+        members = bracket.current_trials()
+        if members and all(trial.status == Trial.PAUSED for trial in members):
+            scheduler._process_bracket(controller._wrapped(), bracket)
+
+
+def _release_population(scheduler: Any, controller: Any) -> None:
+    states = {trial: scheduler._trial_state[trial] for trial in controller._live_trials}
+    if states and all(
+        trial.status == Trial.PAUSED and state.last_train_time >= scheduler._next_perturbation_sync
+        for trial, state in states.items()
+    ):
+        trial = next(iter(states))
+        scheduler.on_trial_result(controller._wrapped(), trial, states[trial].last_result)

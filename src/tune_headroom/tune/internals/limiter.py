@@ -1,9 +1,11 @@
 """The limiter that users pass to Tune. It builds on the private state of Ray's own."""
 
+import copy
 from typing import Any
 
 from ray.tune.search import BasicVariantGenerator, ConcurrencyLimiter, Searcher
 
+from tune_headroom.tune import pickling
 from tune_headroom.tune.internals import support
 from tune_headroom.tune.source import ConfigLike, ConfigSource
 
@@ -47,6 +49,8 @@ class MemoryAwareLimiter(ConcurrencyLimiter):
         config: A YAML file's path, a mapping or a `HeadroomConfig`.
     """
 
+    __module__ = "tune_headroom"  # The name in pickles.
+
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         given = [*args[:1], *([kwargs["searcher"]] if "searcher" in kwargs else [])]
         if given and (given[0] is None or isinstance(given[0], BasicVariantGenerator)):
@@ -74,6 +78,14 @@ class MemoryAwareLimiter(ConcurrencyLimiter):
     @property
     def config(self) -> Any:
         return self.config_source.config
+
+    def __getstate__(self) -> dict[str, Any]:
+        cap = None if isinstance(self.max_concurrent, _NoCap) else self.max_concurrent
+        return pickling.packed({**vars(self), "max_concurrent": cap})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(pickling.unpacked(state, "MemoryAwareLimiter"))
+        self.max_concurrent = self.max_concurrent or _NO_CAP
 
     def _set_searcher_max_concurrency(self) -> None:
         if isinstance(self.max_concurrent, _NoCap):
@@ -113,6 +125,8 @@ class MemoryAwareVariants(BasicVariantGenerator):
     As a `Searcher` it would lose the grid's size, and PBT would reject it.
     """
 
+    __module__ = "tune_headroom"  # The name in pickles.
+
     def __init__(
         self,
         searcher: BasicVariantGenerator | None,
@@ -122,11 +136,21 @@ class MemoryAwareVariants(BasicVariantGenerator):
         config: ConfigLike = None,
     ) -> None:
         support.check_ray()
-        vars(self).update(vars(searcher or BasicVariantGenerator()))
+        vars(self).update(copy.deepcopy(vars(searcher or BasicVariantGenerator())))
         self.config_source = ConfigSource(config)
         self._cap(_checked(max_concurrent, batch))
         self._batch = batch
         self._left_in_batch = self.max_concurrent
+
+    @property
+    def config(self) -> Any:
+        return self.config_source.config
+
+    def __getstate__(self) -> dict[str, Any]:
+        return pickling.packed(vars(self))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(pickling.unpacked(state, "MemoryAwareLimiter"))
 
     def _cap(self, most: int | None) -> None:
         self.max_concurrent: int = min(filter(None, (self.max_concurrent, most)), default=0)

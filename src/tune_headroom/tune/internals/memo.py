@@ -6,8 +6,7 @@ from typing import Any
 from ray.tune.experiment import Trial
 
 from tune_headroom.core.ledger import Record
-
-FORMAT = 1
+from tune_headroom.tune.pickling import FORMAT, check_format
 
 
 @dataclass
@@ -22,13 +21,14 @@ class Memo:
     """Its checkpoints are of an attempt that it did not take up from."""
     too_large: dict[str, int] | None = None
     """The capacities, by kind of pool, under which it was stopped."""
+    told_as: str | None = None
+    """The id under which the searcher heard that it ended, before it was run again."""
     record: Record = field(default_factory=Record)
 
     @classmethod
     def of(cls, trial: Trial) -> "Memo":
         saved: dict[str, Any] = dict(getattr(trial.run_metadata, "headroom", {}))
-        if saved.pop("format", FORMAT) != FORMAT:
-            return cls()
+        check_format(saved.pop("format", FORMAT), f"Trial {trial}")
         return cls(**{**saved, "record": Record(**saved.get("record", {}))})
 
     def save(self, trial: Trial) -> None:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 import ray
@@ -10,6 +11,7 @@ from tune_headroom.tune.errors import UnsupportedRayError
 
 SUPPORTED = "ray[tune] 2.61"
 
+_CONTROLLER = "ray.tune.execution.tune_controller"
 _NEEDED = {
     "ray.tune.execution.tune_controller:TuneController": """
         _actor_failed _actor_started _actor_stopped _checkpoint_trial_if_needed
@@ -17,12 +19,13 @@ _NEEDED = {
         _maybe_update_trial_queue _process_trial_result _process_trial_save _remove_actor
         _schedule_trial_reset _schedule_trial_save _schedule_trial_stop _schedule_trial_task
         _set_trial_status _trial_task_failure _unstage_trial_with_resources _update_trial_queue
-        _wrapped save_to_dir""",
+        _used_resources_string _wrapped resume save_to_dir""",
     "ray.air.execution._internal.actor_manager:RayActorManager": """
         _actor_task_failed add_actor clear_actor_task_futures is_actor_started remove_actor""",
     "ray.tune.execution.class_cache": "DEFAULT_ENV_VARS ENV_VARS_TO_PROPAGATE",
     "ray.tune.experiment.trial": "_get_trainable_kwargs _Location",
-    "ray.train._internal.session": "_TrainSession get_session",
+    "ray.tune.execution.experiment_state": "_find_newest_experiment_checkpoint",
+    "ray.train._internal.session": "_FutureTrainingResult _TrainSession get_session",
     "ray._private.state": "state",
 }
 
@@ -68,15 +71,25 @@ def controller_of(searcher: object) -> Any:
     """The controller, somewhere up the stack, that is asking `searcher`. None outside Tune."""
     from ray.tune.execution.tune_controller import TuneController
 
+    for frame in _frames_in(_CONTROLLER):
+        candidate = frame.f_locals.get("self")
+        chain = searcher_chain(getattr(candidate, "_search_alg", None))
+        if isinstance(candidate, TuneController) and any(s is searcher for s in chain):
+            return candidate
+    return None
+
+
+def is_resuming() -> bool:
+    """Whether Tune, somewhere up the stack, is reading an experiment back."""
+    return any(frame.f_code.co_name == "resume" for frame in _frames_in(_CONTROLLER))
+
+
+def _frames_in(module: str) -> Iterator[FrameType]:
     frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_globals.get("__name__") == TuneController.__module__:
-            candidate = frame.f_locals.get("self")
-            chain = searcher_chain(getattr(candidate, "_search_alg", None))
-            if isinstance(candidate, TuneController) and any(s is searcher for s in chain):
-                return candidate
+        if frame.f_globals.get("__name__") == module:
+            yield frame
         frame = frame.f_back
-    return None
 
 
 def set_scheduler_properties(scheduler: Any, *args: Any, **spec: Any) -> bool:
@@ -88,9 +101,5 @@ def set_scheduler_properties(scheduler: Any, *args: Any, **spec: Any) -> bool:
 
 def argument_of_run(name: str) -> Any:
     """An argument of the `tune.run` up the stack, which `Tuner.fit` calls too."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("ray.tune.tune", "run"):
-            return frame.f_locals.get(name)
-        frame = frame.f_back
-    return None
+    runs = (frame for frame in _frames_in("ray.tune.tune") if frame.f_code.co_name == "run")
+    return next((frame.f_locals.get(name) for frame in runs), None)
