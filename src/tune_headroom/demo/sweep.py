@@ -1,5 +1,6 @@
 """The demo's sweep: ASHA and Optuna on an embedded Ray. Run as a module, with a folder to fill."""
 
+import logging
 import sys
 from pathlib import Path
 
@@ -30,7 +31,7 @@ def main(folder: Path) -> None:
         num_gpus=0,
         object_store_memory=100 * MiB,
         include_dashboard=False,
-        logging_level="error",
+        logging_level=logging.ERROR,
     )
     sampler = optuna.samplers.TPESampler(n_startup_trials=TRIALS // 2, seed=0)
     results = tune.Tuner(
