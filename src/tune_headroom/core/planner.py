@@ -322,7 +322,9 @@ class Planner:
         at_gate = sum(not lease.go for lease in self.leases())
         ahead = len(self._queue) + at_gate
         if not self._queue:
-            return ahead < self.policy.suggestions_ahead
+            # Trials at one node's gate must not keep another node, such as a new one, idle.
+            gated = {lease.node.id for lease in self.leases() if not lease.go}
+            return ahead < self.policy.suggestions_ahead or len(gated) < len(self.nodes)
         return ahead <= self.policy.suggestions_ahead and self._room_is_idle()
 
     def _room_is_idle(self) -> bool:

@@ -30,7 +30,8 @@ class Narrator:
         """Of the trials that have not ended, and of those that the summary lists."""
         self._journal = journal
         self._enforce = enforce
-        self._opened = False
+        self.opened = False
+        self._asides: list[str] = []
         self._said: set[str] = set()
         self._counts: Counter[str] = Counter()
         self._restarted: dict[str, None] = {}
@@ -46,10 +47,19 @@ class Narrator:
         self._journal.write("note", code=code, message=message)
         say(message)
 
+    def aside(self, code: str, message: str) -> None:
+        """Said once, as part of the opening line if that is still to come."""
+        if self.opened:
+            self.once(code, message)
+        elif code not in self._said:
+            self._said.add(code)
+            self._journal.write("note", code=code, message=message)
+            self._asides.append(f" Also, {message}")
+
     def open(self, nodes: Collection[Node], *, with_cards: bool) -> None:
-        if self._opened:
+        if self.opened:
             return
-        self._opened = True
+        self.opened = True
         largest = max(nodes, key=lambda node: node.host.room)
         limits = describe_limit(largest.host)
         if with_cards and largest.cards:
@@ -58,7 +68,7 @@ class Narrator:
             limits += f", the most of {len(largest.cards)} cards" if len(largest.cards) > 1 else ""
         where = f" on the largest of {len(nodes)} nodes" if len(nodes) > 1 else ""
         mode = "" if self._enforce else " Observing only: nothing is held back or recovered."
-        say(f"trials{where} may use {limits}.{mode}")
+        say(f"trials{where} may use {limits}.{mode}{''.join(self._asides)}")
 
     def node(self, node: Node) -> None:
         for pool in node.pools:

@@ -45,6 +45,8 @@ class Post:
     sent_at: float = 0.0
     heard_at: float = field(default_factory=time.monotonic)
     failed_at: float = 0.0
+    resting: bool = False
+    """It has no agent for now, so that an autoscaler can take it back."""
     variables: Any = None
     """Which allocator variables the node's workers already have set."""
 
@@ -53,8 +55,8 @@ class Fleet:
     def __init__(self, brief: Brief, system_config: Mapping[str, object]) -> None:
         self.posts: dict[str, Post] = {}
         self._brief = brief
-        self._system_config = system_config
-        self._home = ray.get_runtime_context().get_node_id()
+        self.system_config = system_config
+        self.home = ray.get_runtime_context().get_node_id()
         self._bundles: list[dict[str, float]] = []
         self._listed_at = -_LIST_NODES_EVERY_S
 
@@ -66,7 +68,7 @@ class Fleet:
         alive = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
         for node_id, node in alive.items():
             resources = node["Resources"]
-            useful = any(_holds(resources, bundle) for bundle in self._bundles or [{"CPU": 1e-3}])
+            useful = any(holds(resources, bundle) for bundle in self._bundles or [{"CPU": 1e-3}])
             if useful and node_id not in self.posts:
                 name = f"{node['NodeManagerHostname']} ({node_id[:6]})"
                 self.posts[node_id] = Post(node_id, name, resources, node.get("Labels", {}))
@@ -78,8 +80,8 @@ class Fleet:
     def on_one_node(self, request: Request) -> bool:
         if len(request.bundles) > 1 and "SPREAD" in request.strategy:
             return False
-        total = _total(request.bundles)
-        return any(_holds(post.resources, total) for post in self.posts.values())
+        asked = total(request.bundles)
+        return any(holds(post.resources, asked) for post in self.posts.values())
 
     def demand(self, request: Request) -> Demand:
         """What a trial takes on the node of its own actor."""
@@ -88,7 +90,7 @@ class Fleet:
                 self._bundles.append(bundle)
                 self._listed_at = -_LIST_NODES_EVERY_S
         count = len(request.bundles) if self.on_one_node(request) else 1
-        resources = tuple(sorted(_total(request.bundles[:count]).items()))
+        resources = tuple(sorted(total(request.bundles[:count]).items()))
         selector = [rule for rules in request.selectors[:count] for rule in rules.items()]
         if not selector:
             return Demand(resources)
@@ -127,14 +129,20 @@ class Fleet:
                 if reading is not None:
                     yield post, reading
 
+    def set_resting(self, node: str, resting: bool, now: float) -> None:
+        post = self.posts.get(node)
+        if post is not None and post.resting != resting:
+            _dismiss([post.agent] if resting and post.agent is not None else [])
+            post.resting, post.agent, post.reply, post.heard_at = resting, None, None, now
+
     def _send(self, post: Post, orders: Orders, now: float) -> None:
         if post.agent is None:
-            if now - post.failed_at < _RESTART_AFTER_S:
+            if post.resting or now - post.failed_at < _RESTART_AFTER_S:
                 return
-            brief = replace(self._brief, driver=os.getpid() if post.node == self._home else None)
+            brief = replace(self._brief, driver=os.getpid() if post.node == self.home else None)
             post.agent = _RemoteAgent.options(
                 scheduling_strategy=NodeAffinitySchedulingStrategy(post.node, soft=False)
-            ).remote(brief, post.node, self._system_config)
+            ).remote(brief, post.node, self.system_config)
             post.variables = post.agent.variables_set.remote(list(sharing_environment({})))
         post.reply, post.sent, post.sent_at = post.agent.sync.remote(orders), orders, now
 
@@ -172,23 +180,31 @@ class Fleet:
     def close(self) -> None:
         agents = [post.agent for post in self.posts.values() if post.agent is not None]
         self.posts = {}
-        if agents and ray.is_initialized():
-            # An agent that does not answer is killed, and its watchdog resumes what it stopped.
-            with suppress(RayError):
-                ray.get([agent.close.remote() for agent in agents], timeout=_WAIT_FOR_AGENT_S)
-            for agent in agents:
-                ray.kill(agent)
+        _dismiss(agents)
 
 
-def _total(bundles: list[dict[str, float]]) -> dict[str, float]:
-    total: Counter[str] = Counter()
+def _dismiss(agents: list[Any]) -> None:
+    if agents and ray.is_initialized():
+        # An agent that does not answer is killed, and its watchdog resumes what it stopped.
+        with suppress(RayError):
+            ray.get([agent.close.remote() for agent in agents], timeout=_WAIT_FOR_AGENT_S)
+        for agent in agents:
+            ray.kill(agent)
+
+
+def total(bundles: list[dict[str, float]]) -> dict[str, float]:
+    summed: Counter[str] = Counter()
     for bundle in bundles:
-        total.update(bundle)
-    return dict(total)
+        summed.update(bundle)
+    return dict(summed)
 
 
-def _holds(resources: Mapping[str, float], bundle: Mapping[str, float]) -> bool:
+def holds(resources: Mapping[str, float], bundle: Mapping[str, float]) -> bool:
     return all(resources.get(name, 0) >= amount for name, amount in bundle.items())
+
+
+def matches(labels: Mapping[str, str], selector: Mapping[str, str]) -> bool:
+    return all(_label_matches(labels.get(key), rule) for key, rule in selector.items())
 
 
 def _label_matches(label: str | None, rule: str) -> bool:

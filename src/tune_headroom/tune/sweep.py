@@ -27,6 +27,7 @@ from tune_headroom.probes.frameworks import sharing_environment
 from tune_headroom.tune.fleet import Fleet, Post
 from tune_headroom.tune.internals import libraries
 from tune_headroom.tune.internals.actors import Request
+from tune_headroom.tune.internals.insides import Insides
 from tune_headroom.tune.watch import Watch
 
 _TICK_EVERY_S = 0.02
@@ -49,7 +50,7 @@ class Setting:
 
 
 class Sweep:
-    def __init__(self, config: HeadroomConfig, setting: Setting) -> None:
+    def __init__(self, config: HeadroomConfig, setting: Setting, insides: Insides) -> None:
         self.id = uuid.uuid4().hex[:12]
         self.config = config
         self.enforce = config.mode == "enforce"
@@ -64,7 +65,7 @@ class Sweep:
         self.narrator = Narrator(book, enforce=self.enforce)
         brief = Brief(self.id, config.host.rule, config.gpu.rule, self.enforce)
         self.fleet = Fleet(brief, setting.system_config)
-        self.watch = Watch(self.planner, self.fleet, self.narrator, config)
+        self.watch = Watch(self.planner, self.fleet, self.narrator, config, insides)
         self._changed: set[str] = set()
         self._urgent = True
         self._busy = True
@@ -128,9 +129,11 @@ class Sweep:
         node.read_at = post.sent_at
         self.recorder.node(node, post.name, now)
         self.narrator.node(node)
-        if len(self.planner.nodes) == len(self.fleet.posts) or now - self._began > 10:
-            gpus = any(ticket.demand.gpus for ticket in self.planner.tickets.values())
-            self.narrator.open(self.planner.nodes.values(), with_cards=gpus)
+        all_read = len(self.planner.nodes) == len(self.fleet.posts) or now - self._began > 10
+        if all_read and not self.narrator.opened:
+            gpus = {ticket.demand.gpus for ticket in self.planner.tickets.values()}
+            self._sharing_variables(min(gpus - {0}, default=0), post)
+            self.narrator.open(self.planner.nodes.values(), with_cards=any(gpus))
         self.watch.read(post, reading)
 
     def _tell(self, decision: Decision) -> None:
@@ -192,14 +195,17 @@ class Sweep:
         return hints
 
     def variables_for(self, lease: Lease) -> dict[str, str]:
-        variables = {WORKER_VARIABLE: f"{self.id}/{lease.worker}"}
         post = self.fleet.posts.get(lease.node.id)
-        if self.enforce and 0 < lease.ticket.demand.gpus < 1 and post is not None:
-            on_node = post.variables if isinstance(post.variables, list) else []
-            sharing = sharing_environment({**os.environ, **dict.fromkeys(on_node, "")})
-            variables |= sharing
-            self.watch.sharing(sharing)
-        return variables
+        sharing = self._sharing_variables(lease.ticket.demand.gpus, post)
+        return {WORKER_VARIABLE: f"{self.id}/{lease.worker}", **sharing}
+
+    def _sharing_variables(self, gpus: float, post: Post | None) -> dict[str, str]:
+        if not self.enforce or not 0 < gpus < 1 or post is None:
+            return {}
+        on_node = post.variables if isinstance(post.variables, list) else []
+        sharing = sharing_environment({**os.environ, **dict.fromkeys(on_node, "")})
+        self.watch.sharing(sharing)
+        return sharing
 
     def has_choice(self, lease: Lease) -> bool:
         """Whether some other node could take the trial."""
@@ -253,6 +259,8 @@ class Sweep:
             self._tell(verdict)
             if verdict.action == "requeue":
                 self.narrator.requeued(lease, verdict)
+            else:
+                self.watch.too_large(lease)
         return verdict
 
     def end(self, trial: str, outcome: str) -> Lease | None:
@@ -268,6 +276,8 @@ class Sweep:
                 lambda: self.planner.conclude(lease, complete=complete, failed=failed)
             )
             self.recorder.ended(lease, outcome, lesson)
+            if lease.reports:
+                self.watch.stalls.moved()
             self._changed.add(lease.node.id)
             self._urgent = True
         return lease
@@ -294,13 +304,6 @@ class Sweep:
             f"No trial could run: {count(len(self.too_large), 'trial')} of "
             f"{len(self.too_large)} were too large. {self.narrator.names[trial]}: "
             f"{decision.reason}."
-        )
-
-    def status(self) -> str:
-        """For Tune's progress table."""
-        return "\n".join(
-            f"Waiting for memory: {self.narrator.names.get(wait.trial)}: {wait.reason}."
-            for wait in list(self.planner.blocked.values())[:3]
         )
 
     def wind_down(self) -> None:

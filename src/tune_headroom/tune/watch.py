@@ -1,48 +1,143 @@
 """Looks at a sweep now and then for what the user should hear of."""
 
-from collections.abc import Mapping
+import html
+import math
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+
+import psutil
 
 from tune_headroom.config import HeadroomConfig
 from tune_headroom.core.decisions import Decision
+from tune_headroom.core.ledger import Lease
 from tune_headroom.core.planner import Planner
 from tune_headroom.core.readings import NodeReading
 from tune_headroom.explain import advice
-from tune_headroom.explain.narrator import Narrator
-from tune_headroom.tune.errors import StalledError
+from tune_headroom.explain.caps import on_caps
+from tune_headroom.explain.choices import on_choices
+from tune_headroom.explain.leaks import on_leak
+from tune_headroom.explain.narrator import Narrator, count
+from tune_headroom.explain.terminal import plain
+from tune_headroom.tune import shipping
+from tune_headroom.tune.driver import Driver
+from tune_headroom.tune.errors import HeadroomError
 from tune_headroom.tune.fleet import Fleet, Post
+from tune_headroom.tune.gauges import Gauges
+from tune_headroom.tune.internals.insides import Insides
+from tune_headroom.tune.scaling import Scaling
+from tune_headroom.tune.stalls import Stalls
+from tune_headroom.tune.stores import on_store
 from tune_headroom.units import format_seconds
 
 _LOOK_EVERY_S = 1.0
-_STALL_S = 5.0
-_REPEAT_S = 600.0
+_SURVEY_EVERY_S = 5.0
 _SILENT_S = 10.0
+_CAPPED_S = 60.0
+_NO_REPORT_S = 20.0
+_MOST_SHOWN = 3
 
 
 class Watch:
     def __init__(
-        self, planner: Planner, fleet: Fleet, narrator: Narrator, config: HeadroomConfig
+        self,
+        planner: Planner,
+        fleet: Fleet,
+        narrator: Narrator,
+        config: HeadroomConfig,
+        insides: Insides,
     ) -> None:
+        self.status = ""
+        """Lines for Tune's progress output. Empty while nothing waits."""
         self._planner = planner
         self._fleet = fleet
         self._narrator = narrator
-        self._timeout = config.wait_timeout
-        self._looked_at = 0.0
-        self._stalled_since: float | None = None
-        self._told_at: float | None = None
+        self._insides = insides
+        self._driver = Driver(insides)
+        self._scaling = Scaling(planner, fleet, insides, config.host.rule)
+        self._gauges: Gauges | None = None
+        self.stalls = Stalls(
+            planner,
+            insides,
+            narrator,
+            self._driver,
+            self._scaling.autoscaler,
+            lambda node: on_store(fleet.posts[node], fleet.system_config, may_block=True),
+            config.wait_timeout,
+        )
+        self._began: float | None = None
+        self._looked_at = self._surveyed_at = self._stores_read_at = -math.inf
         self._silent: set[str] = set()
+        self._broken: set[str] = set()
 
     def look(self, now: float) -> None:
-        if now - self._looked_at >= _LOOK_EVERY_S:
-            self._looked_at = now
-            self._look_for_silence(now)
-            self._look_for_stall(now)
-            for code, message in advice.on_requests(self._planner):
-                self._narrator.once(code, message)
+        if self._began is None:
+            if not self._planner.tickets:
+                return
+            self._began = now
+            self._try(now, self._check_trainable, self._check_param_space, self._check_choices)
+        if now - self._looked_at < _LOOK_EVERY_S:
+            return
+        self._looked_at = now
+        self._try(now, self._scale, self._check_silence, self._check_requests, self._check_driver)
+        self._try(now, self._check_leaks, self.stalls.look, self._describe_waits)
+        if now - self._surveyed_at >= _SURVEY_EVERY_S:
+            self._surveyed_at = now
+            self._try(now, self._publish, self._check_checkpoint, self._check_caps)
+            self._try(now, self._check_stores)
 
-    def _look_for_silence(self, now: float) -> None:
+    def _try(self, now: float, *checks: Callable[[float], None]) -> None:
+        """A check that fails is dropped, and the sweep goes on."""
+        for check in checks:
+            if check.__qualname__ not in self._broken:
+                try:
+                    check(now)
+                except HeadroomError:
+                    raise
+                except Exception as error:
+                    self._broken.add(check.__qualname__)
+                    self._narrator.note(
+                        "diagnosis-fault",
+                        f"{check.__qualname__} failed ({error!r}), which is a bug in "
+                        "tune-headroom. The sweep goes on without it.",
+                    )
+
+    def _once(self, code: str, message: str | None) -> None:
+        if message:
+            self._narrator.once(code, message)
+
+    def _name(self, trial: str) -> str:
+        return self._narrator.names.get(trial, trial)
+
+    # Before the first trial
+
+    def _check_trainable(self, now: float) -> None:
+        self._once("large-trainable", shipping.on_trainable(self._insides))
+
+    def _check_param_space(self, now: float) -> None:
+        self._once("large-param-space", shipping.on_param_space(self._insides))
+
+    def _check_choices(self, now: float) -> None:
+        if searcher := self._insides.learning_searcher:
+            self._once("long-choice", on_choices(self._insides.choices(), searcher))
+
+    # As the sweep runs
+
+    def _scale(self, now: float) -> None:
+        self._scaling.tend(now)
+        self._expect_room()
+
+    def _expect_room(self) -> None:
+        """No trial is too large for want of room that a new node or a new driver would have."""
+        room, node = self._scaling.larger_host, self._driver.node
+        if node and (taken := self._driver.room_taken(self._planner.knowledge.timer.base)):
+            room = max(room, node.host.capacity + taken)
+        self._planner.may_yet_come["host"] = room
+
+    def _check_silence(self, now: float) -> None:
         for post in self._fleet.posts.values():
             waited_for = post.agent is None or now - post.sent_at > _SILENT_S
-            if not (waited_for and now - post.heard_at > _SILENT_S):
+            if post.resting or not (waited_for and now - post.heard_at > _SILENT_S):
                 self._silent.discard(post.node)
             elif post.node not in self._silent:
                 self._silent.add(post.node)
@@ -52,21 +147,82 @@ class Watch:
                     "no trial starts there until its agent answers.",
                 )
 
-    def _look_for_stall(self, now: float) -> None:
-        planner = self._planner
-        wait = next(iter(planner.blocked.values()), None)
-        if wait is None or any(lease.go for lease in planner.leases()):
-            self._stalled_since = self._told_at = None
+    def _check_requests(self, now: float) -> None:
+        for code, message in advice.on_requests(self._planner):
+            self._narrator.once(code, message)
+
+    def _check_driver(self, now: float) -> None:
+        if message := self._driver.on_memory():
+            self._narrator.note("driver", message)
+
+    def _check_checkpoint(self, now: float) -> None:
+        if message := self._driver.on_checkpoint():
+            self._narrator.note("checkpoint", message)
+
+    def _check_leaks(self, now: float) -> None:
+        for lease in self._planner.leases():
+            self._once("trial-leak", on_leak(lease, self._name(lease.ticket.trial)))
+
+    def _check_caps(self, now: float) -> None:
+        # A short sweep has little to gain.
+        if self._began is not None and now - self._began >= _CAPPED_S:
+            message = on_caps(
+                self._planner,
+                max_concurrent=self._insides.max_concurrent,
+                to_come=self._insides.undrawn + self._planner.queued,
+                cpus_used=self._cpus_used,
+            )
+            self._once("cap", message)
+
+    def _cpus_used(self, lease: Lease) -> float | None:
+        """Known only on the driver's node, and of a trial that is one process tree."""
+        worker = lease.node.workers.get(lease.worker)
+        if lease.node.id != self._fleet.home or worker is None or not lease.reports:
+            return None
+        if worker.pid is None or self._insides.request(lease.ticket.trial).bundles[1:]:
+            return None
+        with suppress(psutil.Error):
+            actor = psutil.Process(worker.pid)
+            tree = [actor, *actor.children(recursive=True)]
+            seconds = sum(sum(process.cpu_times()[:4]) for process in tree)
+            return seconds / max(time.time() - actor.create_time(), 1.0)
+        return None
+
+    def _check_stores(self, now: float) -> None:
+        """A trial that is slow to report may be waiting for its arguments."""
+        if now - self._stores_read_at < _NO_REPORT_S:
             return
-        self._stalled_since = self._stalled_since or now
-        seconds = now - self._stalled_since
-        name = self._narrator.names.get(wait.trial, wait.trial)
-        message = f"nothing has run for {format_seconds(seconds)}. {name} waits: {wait.reason}."
-        if self._timeout is not None and seconds >= self._timeout:
-            raise StalledError(f"wait_timeout has passed: {message}")
-        if seconds >= _STALL_S and (self._told_at is None or now - self._told_at >= _REPEAT_S):
-            self._told_at = now
-            self._narrator.note("stall", message)
+        for lease in self._planner.leases():
+            if lease.go and not lease.reports and now - lease.created_at >= _NO_REPORT_S:
+                self._stores_read_at = now
+                return self._check_store_of(lease, "has yet to report")
+
+    def _check_store_of(self, lease: Lease, symptom: str) -> None:
+        post = self._fleet.posts.get(lease.node.id)
+        if post and (store := on_store(post, self._fleet.system_config, may_block=False)):
+            self._once("object-store", f"{self._name(lease.ticket.trial)} {symptom}. {store}")
+
+    # Tune's own outputs
+
+    def _describe_waits(self, now: float) -> None:
+        planner = self._planner
+        lines = [f"Stalled: {self.stalls.reason}"] if self.stalls.reason else []
+        if planner.blocked and not lines and (waiting := planner.waiting()):
+            waits = {wait.trial: wait.reason for wait in planner.blocked.values()}
+            lines = [
+                f"Waiting for memory: {self._name(trial)}: {reason}."
+                for trial, reason in list(waits.items())[:_MOST_SHOWN]
+            ]
+            if behind := max(len(waiting) - len(lines), 0):
+                lines[-1] += f" Queued behind: {count(behind, 'trial')}."
+        text = plain("\n".join(lines))
+        self.status = html.escape(text) if text and self._insides.shows_html else text
+
+    def _publish(self, now: float) -> None:
+        self._gauges = self._gauges or Gauges(self._insides.experiment)
+        self._gauges.publish(self._planner)
+
+    # Events
 
     def read(self, post: Post, reading: NodeReading) -> None:
         for fault in reading.faults:
@@ -74,24 +230,32 @@ class Watch:
         for worker in reading.workers.values():
             if worker.greedy and any(worker.peak.get(card) for card in worker.cards or ()):
                 self._narrator.once("greedy", f"trials cannot share a card: {worker.greedy}.")
+        if reading.driver:
+            self._driver.read(self._planner.nodes[post.node])
+            self._expect_room()
 
     def decision(self, decision: Decision) -> None:
         if decision.action == "leak":
-            name = self._narrator.names.get(decision.trial, decision.trial)
             self._narrator.once(
                 "leak",
-                f"retired the actor of {name}: {decision.reason}. Something in the "
-                "trainable outlives its trial, such as a global cache.",
+                f"retired the actor of {self._name(decision.trial)}: {decision.reason}. Something "
+                "in the trainable outlives its trial, such as a global cache.",
             )
+
+    def too_large(self, lease: Lease) -> None:
+        self._try(0.0, lambda _: self._check_store_of(lease, "may have lacked room for this"))
 
     def sharing(self, variables: Mapping[str, str]) -> None:
         if variables:
             settings = " and ".join(f"{name}={value}" for name, value in variables.items())
-            self._narrator.once(
+            self._narrator.aside(
                 "allocators",
                 f"trials share cards, so they run with {settings}. Otherwise TensorFlow and JAX "
                 "take most of a card up front. Set a variable yourself to override it.",
             )
 
     def close(self) -> None:
-        pass
+        self.status = ""
+        self._try(0.0, lambda _: self._scaling.close())
+        if gauges := self._gauges:
+            self._try(0.0, lambda _: gauges.close())

@@ -1,0 +1,108 @@
+"""Ray's own books: who holds its resources, how full its stores are, and whether it can grow."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray._private import worker
+from ray._private.state import state
+from ray.core.generated import gcs_pb2
+from ray.experimental.internal_kv import _internal_kv_get
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+Resources = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Holding:
+    who: str
+    by_node: Mapping[str, Resources]
+
+
+def alive_nodes() -> dict[str, dict[str, Any]]:
+    return {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
+
+
+def available() -> dict[str, Resources]:
+    return dict(state.available_resources_per_node())
+
+
+def is_embedded() -> bool:
+    """Whether this very process started the cluster with `ray.init()`."""
+    node = worker._global_node
+    return node is not None and bool(node.head)
+
+
+def has_heard_from_autoscaler() -> bool:
+    return _internal_kv_get(b"AutoscalerMetricsAddress") is not None
+
+
+def run_on(node: str, function: Callable[..., Any], *args: Any) -> Any:
+    """Gives a reference to the result."""
+    strategy = NodeAffinitySchedulingStrategy(node, soft=False)
+    task: Any = ray.remote(num_cpus=0, max_retries=0)(function)
+    return task.options(scheduling_strategy=strategy).remote(*args)
+
+
+def spill_folders(system_config: Mapping[str, object]) -> list[str]:
+    config = json.loads(str(system_config.get("object_spilling_config") or "{}"))
+    folders = config.get("params", {}).get("directory_path", [])
+    return [folders] if isinstance(folders, str) else list(folders)
+
+
+def own_holding() -> Holding | None:
+    """What the task or actor that runs this sweep holds."""
+    if worker.global_worker.mode != worker.WORKER_MODE:
+        return None
+    context = ray.get_runtime_context()
+    if actor := context.get_actor_id():
+        who = f"actor {state.actor_table(actor)['ActorClassName']}"
+    else:
+        who = f"task {context.get_task_name()}"
+    if group := ray.util.get_current_placement_group():
+        entry = ray.util.placement_group_table(group)
+        return Holding(f"placement group of the {who}", _by_node(entry))
+    return Holding(who, {context.get_node_id(): context.get_assigned_resources()})
+
+
+def _by_node(group: Mapping[str, Any]) -> dict[str, Resources]:
+    held: dict[str, Counter[str]] = {}
+    for index, node in group["bundles_to_node_id"].items():
+        held.setdefault(node, Counter()).update(group["bundles"][index])
+    return {node: dict(resources) for node, resources in held.items()}
+
+
+def other_holdings() -> Iterator[Holding]:
+    """Live actors and placement groups. Ray lists what tasks hold only through its dashboard."""
+    accessor = state._connect_and_get_accessor()
+    jobs = {job["JobID"]: job for job in state.job_table()}
+
+    def of_job(job_id: bytes) -> str:
+        job = jobs.get(job_id.hex(), {})
+        if job_id.hex() == ray.get_runtime_context().get_job_id():
+            return "of this job"
+        return f"of job {job_id.hex()} (driver pid {job.get('DriverPid')})"
+
+    for row in accessor.get_actor_table(None, "ALIVE"):
+        actor = gcs_pb2.ActorTableData.FromString(row)  # type: ignore[attr-defined]
+        if not actor.placement_group_id.strip(b"\xff"):
+            who = f"actor {actor.name or actor.class_name} (pid {actor.pid}) {of_job(actor.job_id)}"
+            yield Holding(who, {actor.address.node_id.hex(): dict(actor.required_resources)})
+    for row in accessor.get_placement_group_table():
+        group = gcs_pb2.PlacementGroupTableData.FromString(row)  # type: ignore[attr-defined]
+        if group.state == group.CREATED:
+            name = group.name or group.placement_group_id.hex()[:8]
+            who = f"placement group {name} {of_job(group.creator_job_id)}"
+            yield Holding(who, _by_node(state._gen_placement_group_info(group)))
+
+
+def other_jobs() -> list[str]:
+    ours = ray.get_runtime_context().get_job_id()
+    return [
+        f"job {job['JobID']} (driver pid {job['DriverPid']})"
+        for job in state.job_table()
+        if not job["IsDead"] and job["JobID"] != ours
+    ]
