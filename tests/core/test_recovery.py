@@ -1,0 +1,142 @@
+import pytest
+
+from tune_headroom.core.holder import Holder
+from tune_headroom.core.ledger import Demand
+from tune_headroom.core.oom import OutOfMemory
+from tune_headroom.core.planner import Planner
+from tune_headroom.core.readings import GuardEvent, NodeReading, PoolReading, WorkerReading
+from tune_headroom.units import GiB, MiB
+
+ROOM = 8 * GiB
+RAISED = OutOfMemory("host")
+
+
+class Scene:
+    """One trial, read and failed by hand."""
+
+    def __init__(self, other_rooms=()):
+        self.planner, self.now, self.oom_kills = Planner(), 100.0, 0
+        self.read()
+        self.queue()
+        for index, room in enumerate(other_rooms):
+            pool = PoolReading(f"{index}/host", "host", "host memory", room, "RAM", room, 0, 0)
+            self.planner.read(str(index), {"CPU": 1}, NodeReading((pool,), {}), self.now)
+
+    def queue(self):
+        self.ticket = self.planner.enqueue("t", {}, Demand(), self.now)
+        self.read()
+        self.planner.plan(self.now)
+        self.lease = self.ticket.lease
+
+    def read(self, used=0, *, leftover=0, outsider=0, events=()):
+        self.now += 0.1
+        ours = used + leftover
+        outsiders = (Holder("colleague", 7, outsider, outsider),) if outsider else ()
+        free = ROOM - ours - outsider
+        pool = PoolReading(
+            "n/host",
+            "host",
+            "host memory",
+            ROOM,
+            "RAM",
+            free,
+            ours,
+            ROOM // 20,
+            outsiders=outsiders,
+        )
+        workers = {999: WorkerReading(999, "gone", {"n/host": leftover})} if leftover else {}
+        if used:
+            sizes = {"n/host": used}
+            workers[self.lease.worker] = WorkerReading(self.lease.id, "running", sizes, sizes)
+        reading = NodeReading((pool,), workers, events, self.oom_kills)
+        self.planner.read("n", {"CPU": 4}, reading, self.now)
+
+    def fail(self, error=None, *, died=False):
+        verdict = self.planner.judge(self.lease, error, died=died, now=self.now)
+        self.planner.end(self.lease, self.now)
+        self.planner.conclude(self.lease, complete=False, failed=True)
+        return verdict
+
+    def guard(self, action, used):
+        self.read(used, events=(GuardEvent(action, self.lease.id, self.lease.worker, used, "why"),))
+
+
+def test_a_death_with_no_sign_of_pressure_is_the_users():
+    scene = Scene()
+    scene.read(GiB)
+    assert scene.fail(died=True) is None
+    assert scene.ticket.record.failures == 0
+
+
+def test_a_death_beside_a_kernel_kill_is_for_memory():
+    scene = Scene()
+    scene.oom_kills = 1
+    scene.read(GiB)
+    assert scene.fail(died=True).action == "requeue"
+
+
+@pytest.mark.parametrize(("leftover", "action"), [(0, None), (ROOM - GiB, "requeue")])
+def test_an_error_with_other_causes_counts_only_under_pressure(leftover, action):
+    scene = Scene()
+    scene.read(GiB, leftover=leftover)
+    verdict = scene.fail(OutOfMemory("host", certain=False))
+    assert (verdict and verdict.action) == action
+
+
+def test_a_crowded_trial_comes_back_with_a_larger_reservation():
+    scene = Scene()
+    scene.read(3 * GiB, leftover=5 * GiB)
+    assert scene.fail(RAISED).action == "requeue"
+    scene.queue()
+    assert scene.lease.claims["host"] > 3.2 * GiB
+
+
+def test_a_trial_that_fills_the_pool_alone_is_too_large():
+    scene = Scene()
+    scene.guard("evict", ROOM)
+    verdict = scene.fail(died=True)
+    assert verdict.action == "too_large"
+    assert "8.00 GiB under RAM" in verdict.reason
+
+
+def test_the_size_in_the_error_is_used():
+    scene = Scene()
+    scene.read(GiB)
+    assert "at least 21.00 GiB" in scene.fail(OutOfMemory("host", requested=20 * GiB)).reason
+
+
+def test_nothing_is_too_large_while_an_outsider_holds_the_room():
+    scene = Scene()
+    scene.read(3 * GiB, outsider=5 * GiB)
+    assert scene.fail(RAISED).action == "requeue"
+    scene.planner.enqueue("t", {}, Demand(), scene.now)
+    scene.read(outsider=5 * GiB)
+    scene.planner.plan(scene.now)
+    assert scene.ticket.lease is None
+    assert "colleague (pid 7): 5.00 GiB" in scene.planner.blocked["n"].reason
+
+
+def test_a_failure_on_a_small_node_sends_the_trial_to_a_larger_one():
+    scene = Scene(other_rooms=[4 * ROOM])
+    scene.guard("evict", ROOM)
+    assert scene.fail(died=True).action == "requeue"
+    scene.queue()
+    assert scene.lease.node.id == "0"
+
+
+def test_after_three_failures_it_runs_alone_and_only_then_is_given_up():
+    scene, actions, alone = Scene(), [], []
+    for _ in range(4):
+        alone.append(bool(scene.lease.alone))
+        scene.read(200 * MiB)
+        actions.append(scene.fail(RAISED).action)
+        scene.queue()
+    assert alone == [False, False, False, True]
+    assert actions == ["requeue"] * 3 + ["too_large"]
+
+
+def test_a_pause_is_no_failure():
+    scene = Scene()
+    scene.guard("pause", GiB)
+    assert scene.fail(died=True).action == "requeue"
+    assert scene.ticket.record.failures == 0

@@ -1,0 +1,156 @@
+"""The warden over real processes that stand in for actors."""
+
+import os
+import subprocess
+import sys
+import time
+import uuid
+
+import psutil
+import pytest
+
+from tune_headroom.config.sizes import PoolRule, Size
+from tune_headroom.core.readings import Order, Orders
+from tune_headroom.node.board import Notice
+from tune_headroom.node.slot import WORKER_VARIABLE, slot_path, sweep_directory
+from tune_headroom.node.warden import Brief, Warden
+from tune_headroom.probes.host import Ceiling
+from tune_headroom.units import MiB
+
+HOST = "node/host"
+ACTOR = """
+import pathlib, sys, time
+from tune_headroom.node.gatekeeper import Gatekeeper
+keeper = Gatekeeper(pathlib.Path(sys.argv[1]), gpus=0)
+keeper.begin(int(sys.argv[2]), wait=True)
+blocks = []
+for _ in range(int(sys.argv[3])):
+    blocks.append(b"x" * 2**20)
+    time.sleep(0.002)
+time.sleep(30)
+"""
+
+
+class FixedHost:
+    """A machine with 1000 MiB free, whatever happens."""
+
+    def ceilings(self):
+        return [Ceiling("physical memory", 2000 * MiB, 1000 * MiB)]
+
+    def total(self):
+        return 2000 * MiB
+
+    def oom_kills(self):
+        return 0
+
+
+class Sweep:
+    def __init__(self, limit=None):
+        rule = PoolRule(limit and Size.parse(limit), Size.parse("40MiB"))
+        self.brief = Brief(uuid.uuid4().hex[:12], rule, PoolRule())
+        self.leases, self.actors, self.events = {}, {}, []
+        self.replace_warden()
+
+    def replace_warden(self):
+        self.warden = Warden(self.brief, "node", FixedHost(), {}, os.getpid())
+
+    def start(self, lease, *, takes=0, upfront=0, go=True):
+        self.leases[lease] = Order(lease, go, {HOST: upfront * MiB}, claim=upfront * MiB)
+        slot = slot_path(sweep_directory(self.brief.sweep, "node"), lease)
+        self.actors[lease] = psutil.Popen(
+            [sys.executable, "-c", ACTOR, str(slot), str(lease), str(takes)],
+            env={**os.environ, WORKER_VARIABLE: f"{self.brief.sweep}/{lease}"},
+            stderr=subprocess.DEVNULL,
+        )
+
+    def tick(self):
+        self.warden.orders = Orders(dict(self.leases), issued=max(self.actors))
+        self.warden.tick()
+        self.reading = self.warden.reading()
+        self.events += [(event.action, event.lease) for event in self.reading.events]
+
+    def phase(self, lease):
+        worker = self.reading.workers.get(lease)
+        return worker and worker.phase
+
+    def until(self, condition):
+        deadline = time.monotonic() + 20
+        while self.tick() or not condition():
+            assert time.monotonic() < deadline
+            time.sleep(0.005)
+
+
+@pytest.fixture
+def sweep(monkeypatch, tmp_path):
+    for module in ("slot", "warden"):
+        monkeypatch.setattr(f"tune_headroom.node.{module}.shared_directory", lambda: tmp_path)
+    sweeps = []
+    yield lambda *args: sweeps.append(Sweep(*args)) or sweeps[-1]
+    for made in sweeps:
+        made.warden.close()
+        for actor in made.actors.values():
+            if actor.poll() is None:
+                actor.kill()
+                actor.wait()
+
+
+def test_an_actor_waits_at_its_gate_until_its_lease_is_granted_or_withdrawn(sweep):
+    sweep = sweep()
+    sweep.start(1, go=False)
+    sweep.start(2, go=False)
+    sweep.until(lambda: sweep.phase(1) == sweep.phase(2) == "gated")
+    sweep.leases = {1: Order(1, True, {HOST: MiB})}
+    sweep.until(lambda: sweep.phase(1) == "running" and sweep.actors[2].poll() is not None)
+    assert sweep.actors[2].returncode == 1
+
+
+def test_two_sweeps_do_not_spend_the_same_free_bytes(sweep):
+    first, second = sweep(), sweep()
+    first.start(1, upfront=700)
+    first.until(lambda: first.phase(1) == "running")
+    second.start(1, upfront=700)
+    second.until(lambda: second.phase(1) == "gated")
+    second.tick()
+    assert second.phase(1) == "gated"
+    assert second.reading.pools[0].promised > 600 * MiB
+    first.leases.clear()
+    second.until(lambda: first.tick() or second.phase(1) == "running")
+
+
+def test_the_sweep_that_holds_less_is_owed_its_next_trial():
+    rich = Notice("a", held={"host": 900}, wanted={"host": 100})
+    poor = Notice("b", held={"host": 100}, wanted={"host": 500})
+    assert (poor.owed_before(rich, "host"), rich.owed_before(poor, "host")) == (500, 0)
+
+
+def test_a_growing_trial_is_suspended_for_a_steady_one_and_resumed_after_it(sweep):
+    sweep = sweep("200MiB")
+    sweep.start(1, takes=80)
+    sweep.until(lambda: sweep.reading.pools[0].ours > 80 * MiB)
+    sweep.start(2, takes=140)
+    sweep.until(lambda: sweep.actors[2].status() == psutil.STATUS_STOPPED)
+    sweep.actors[1].kill()
+    sweep.actors[1].wait()
+    del sweep.leases[1]
+    sweep.until(lambda: sweep.reading.workers[2].used[HOST] > 140 * MiB)
+    assert sweep.events == [("hold", 2), ("release", 2)]
+
+
+def test_a_lone_trial_is_evicted_only_past_the_limit(sweep):
+    sweep = sweep("60MiB")
+    sweep.start(1, takes=200)
+    sweep.until(lambda: sweep.events)
+    assert sweep.events == [("evict", 1)]
+    assert sweep.reading.workers[1].peak[HOST] > 60 * MiB
+    assert sweep.actors[1].wait() == -9
+
+
+def test_a_new_warden_takes_over_the_running_trials(sweep):
+    sweep = sweep()
+    sweep.start(1, takes=30)
+    sweep.until(lambda: sweep.reading.pools[0].ours > 30 * MiB)
+    abandoned = sweep.warden
+    sweep.replace_warden()
+    sweep.until(lambda: sweep.phase(1) == "running")
+    assert sweep.reading.workers[1].peak[HOST] > 30 * MiB
+    abandoned.close()
