@@ -54,9 +54,11 @@ class Round:
         """`claimed` tells the trials that are next in line on some other node."""
         node = self._node
         node.wanted = {}
+        # The first keeps its place. The others take any room there is now before they book theirs.
         waiting = [lease for lease in node.leases.values() if not lease.go]
-        for lease in sorted(waiting, key=lambda lease: lease.id):
-            self._place_started(lease)
+        unplaced = [a for a in waiting if not self._place_started(a, book=a is waiting[0])]
+        for lease in unplaced:
+            self._place_started(lease, book=True)
         if any(lease.held or "host" in lease.alone for lease in node.leases.values()):
             return
         allowed = functools.cache(node.could_run)
@@ -65,15 +67,19 @@ class Round:
             self._backfill(eligible)
         self._clear_the_way()
 
-    def _place_started(self, lease: Lease) -> None:
+    def _place_started(self, lease: Lease, *, book: bool) -> bool:
+        """Lets an actor's trial go if it fits now, or books its turn. Tells if it did either."""
         credit = {pool: self._outlook.holding(lease, pool) for pool in lease.pools}
         fit = self._outlook.find(lease.ticket, cards=lease.cards, credit=credit)
         if fit is not None and fit.start == 0 and self._may_go(lease.ticket, fit):
             self._let_go(lease, fit)
-        else:
+        elif book:
             self._note_wait(lease.ticket, lease.cards)
+        else:
+            return False
         if fit is not None:
             self._outlook.book(fit, credit, self._outlook.until_gate(lease))
+        return True
 
     def _serve_the_line(self, line: Iterable[Ticket]) -> bool:
         """Starts trials in order until one must wait. Tells if others may pass that one."""
@@ -190,7 +196,7 @@ class Round:
         node, base = self._node, self._knowledge.timer.base
         timeline = self._outlook.timelines[node.host]
         # An actor at its gate has no work to lose, so it may wait in the room kept for doubts.
-        spare = timeline.kept + node.host.reserve // 2
+        spare = timeline.kept + node.host.reserve // 4
         if not self._outlook.foresees:
             spare += sum(
                 max(lease.claims.get("host", 0) - node.used_by(lease.worker, node.host), 0) // 2

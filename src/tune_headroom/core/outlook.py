@@ -10,6 +10,7 @@ from tune_headroom.core.knowledge import Knowledge
 from tune_headroom.core.ledger import Lease, Node, Ticket
 from tune_headroom.core.policy import Policy
 from tune_headroom.core.pool import Pool
+from tune_headroom.core.pressure import SUSPENSION_S
 from tune_headroom.core.readings import Kind
 from tune_headroom.core.timeline import (
     COLUMNS,
@@ -26,6 +27,7 @@ WHOLE = 0.98
 """A claim on a whole pool leaves this much for what ended trials are slow to give back."""
 RELEASE_S = 0.3
 _LINGERING_S = 2.0
+_BRIEF_HOLD_S = 4 * SUSPENSION_S
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,7 +113,9 @@ class Outlook:
 
         Where the guard can hold a trial, it may also wait for what those ahead of it give back.
         """
-        trust = self._policy.trust if pool.policy.guarded else 0.0
+        # A held trial gains a little each time it is let run, so an open-ended hold is unsafe.
+        brief = self.foresees or all(lease.worked < _BRIEF_HOLD_S for lease in running)
+        trust = self._policy.trust if pool.policy.guarded and brief else 0.0
         kept = returned = 0.0
         for lease in sorted(running, key=lambda lease: _turn(lease, pool.kind)):
             kept = max(kept, lease.doubts.get(pool.kind, 0) - trust * returned)

@@ -29,7 +29,7 @@ class Policy:
                 risk=0.35,
                 worst_risk=0.05,
                 margin=0.01,
-                cold_share=0.17,
+                cold_share=0.15,
                 guarded=True,
                 neighbour_share=0.25,
             ),
@@ -56,7 +56,7 @@ class Policy:
     trust: float = 0.5
     pace: float = 1.15
     lead: float = 1.3
-    starts_per_core: float = 1.5
+    starts_per_core: float = 2.0
     large_share: float = 0.3
     small_overtakes: int = 4
     read_ahead: int = 256

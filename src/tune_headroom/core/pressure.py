@@ -12,6 +12,7 @@ SUSPENSION_S = 8.0
 _REACTION_S = 0.06
 """From one look at the memory until a signal sent after the next has taken effect."""
 _PATIENCE_S = 15.0
+_GIVE_WAY_S = 4.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +68,7 @@ class Guard:
         self._watches: dict[int, _Watch] = {}
         self._last: tuple[float, int] | None = None
         self._at_line_since: float | None = None
+        self._turned_away_at = -math.inf
 
     def decide(self, now: float, pressure: Pressure, occupants: Sequence[Occupant]) -> list[Remedy]:
         self._watches = {o.lease: self._watches.get(o.lease) or _Watch(o.used) for o in occupants}
@@ -95,7 +97,7 @@ class Guard:
             short = line - pressure.headroom - pressure.dying
             remedies += _evict(pressure, [o for o in occupants if o.lease != spared], short)
         else:
-            remedies += self._pause(now, order)
+            remedies += self._turn_away(now, occupants) or self._pause(now, order)
         return remedies
 
     def _fall_per_reaction(self, now: float, headroom: int) -> int:
@@ -156,6 +158,16 @@ class Guard:
             slack = min(slack, available - max(need, 0))
             available += occupant.used
         return remedies
+
+    def _turn_away(self, now: float, occupants: Sequence[Occupant]) -> list[Remedy]:
+        """Actors that wait at their gates give way to a held trial, one at a time."""
+        waiting = [occupant for occupant in occupants if not occupant.started]
+        holds = [w.held_since for w in self._watches.values() if w.held_since is not None]
+        if not waiting or not holds or now - max(min(holds), self._turned_away_at) < _GIVE_WAY_S:
+            return []
+        self._turned_away_at = now
+        last = max(waiting, key=lambda occupant: occupant.lease)
+        return [Remedy("pause", last.lease, "it has not begun, and a held trial needs its memory")]
 
     def _pause(self, now: float, order: list[Occupant]) -> list[Remedy]:
         """Frees a held trial's memory for another held one, where that loses no work."""

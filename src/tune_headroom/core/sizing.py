@@ -13,6 +13,7 @@ from tune_headroom.units import MiB
 
 _CONSISTENT = 1.2
 """Growth still to come counts as known when its high and low factors are this close."""
+_REVISED_AT = 1.15
 _SHORTEST_PLATEAU_S = 0.5
 
 
@@ -108,13 +109,13 @@ class Sizer:
         self._observe(lease.ticket.trial, final or trace.peak, exact=final is not None)
         guarded = self._pool_policy.guarded
         if final is not None:
-            worst = trace.scaled(self.growth.to_come(lease.reports)[2])
+            worst = trace.projected(self.growth.to_come(lease.reports)[2])
             claim = self._with_margin(final if guarded else worst)
         else:
             claim = self._claim_while_unsure(lease, trace, granted, usable)
             worst = self.worst(lease.ticket, usable)
             if lease.reports and self.growth.completed:
-                worst = min(worst, trace.scaled(self.growth.to_come(lease.reports)[2] * 1.2))
+                worst = min(worst, trace.projected(self.growth.to_come(lease.reports)[2] * 1.2))
             if trace.peak > granted and not trace.steady_reports:
                 worst = max(worst, trace.scaled(self._policy.overrun_factor))
         if not self.growth.completed:
@@ -129,8 +130,8 @@ class Sizer:
         low, typical, high = self.growth.to_come(lease.reports)
         if not self.growth.completed:
             return trace.peak if trace.steady_reports >= 2 else None
-        surprising = not trace.steady_reports and high < 1.05
-        return None if surprising or high > low * _CONSISTENT else trace.scaled(typical)
+        surprising = not trace.steady_reports and trace.peak > 1.05 * trace.reported(high)
+        return None if surprising or high > low * _CONSISTENT else trace.projected(typical)
 
     def _claim_while_unsure(self, lease: Lease, trace: Trace, granted: int, usable: int) -> int:
         policy, size = self._policy, self.size(lease.ticket)
@@ -138,7 +139,7 @@ class Sizer:
         if size is not None:
             claim = self.claim(lease.ticket, usable)
             if lease.reports and self.growth.completed:
-                at_most = self._with_margin(trace.scaled(self.growth.to_come(lease.reports)[2]))
+                at_most = self._with_margin(trace.projected(self.growth.to_come(lease.reports)[2]))
                 claim = min(claim, at_most)
             if self._pool_policy.guarded:
                 return max(claim, self._with_margin(trace.peak))
@@ -186,8 +187,15 @@ class Sizer:
             size = self._sizes.get(trial)
             if value <= last_value or (size is not None and value <= size.expected):
                 return
-        changed = exact != last_exact or abs(value - last_value) > 0.03 * last_value
-        if value > 0 and (force or changed):
+        # Each change costs a fit, so a projection is revised only when it was clearly off.
+        if last_exact and not force:
+            changed = value > _REVISED_AT * last_value or (
+                exact and value < last_value / _REVISED_AT
+            )
+        else:
+            changed = exact or force or value > 1.03 * last_value
+        confirmed = exact and last_exact and abs(value - last_value) <= 0.01 * last_value
+        if value > 0 and changed and not confirmed:
             self._observed[trial] = (value, exact)
             self.estimator.observe(trial, value, exact=exact)
 

@@ -25,6 +25,8 @@ class Trace:
     """Working seconds at the last rise that was more than noise."""
     steady_reports: int = 0
     """Reports since that rise."""
+    at_report: int = 0
+    """The peak as of the latest report."""
     by_time: list[tuple[float, int]] = field(default_factory=list)
     by_report: list[tuple[int, int]] = field(default_factory=list)
 
@@ -34,6 +36,14 @@ class Trace:
 
     def scaled(self, factor: float) -> int:
         return int(self.peak + self.growth * (factor - 1))
+
+    def reported(self, factor: float) -> int:
+        """Scales the growth up to the latest report. What came since is part of the factor."""
+        then = min(self.at_report, self.peak)
+        return int(then + max(then - self.base, 0) * (factor - 1))
+
+    def projected(self, factor: float) -> int:
+        return max(self.reported(factor), self.peak)
 
     def measure(self, worked: float, peak: int) -> None:
         self.peak = peak
@@ -46,6 +56,7 @@ class Trace:
 
     def report(self, count: int) -> None:
         self.steady_reports += 1
+        self.at_report = self.peak
         if not self.by_report or count >= 1.2 * self.by_report[-1][0]:
             self.by_report.append((count, self.peak))
 

@@ -13,6 +13,7 @@ from tune_headroom.sim.scenario import Fault, Job, Scenario
 
 _GIVE_UP_AFTER = 10
 """Times what the trials would take one by one."""
+_MOST_KILLS_PER_TRIAL = 5
 
 
 @dataclass
@@ -58,7 +59,8 @@ class Driver(ABC):
         outsiders_end = max((o.sizes[-1][0] for o in scenario.outsiders), default=0.0)
         limit = outsiders_end + _GIVE_UP_AFTER * sum(job.seconds + 10 for job in scenario.jobs)
         while len(outcome.finished) + len(outcome.too_large) < len(scenario.jobs):
-            if not clock.step() or clock.now > limit:
+            thrashing = outcome.kills > _MOST_KILLS_PER_TRIAL * len(scenario.jobs)
+            if thrashing or not clock.step() or clock.now > limit:
                 outcome.stalled = True
                 break
         outcome.seconds = clock.now
