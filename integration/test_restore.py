@@ -205,6 +205,7 @@ def crowd(cluster):
     return {"mib": cluster.room // 3.8 - 110, "x": tune.uniform(1, 2), "seconds": 0.4}
 
 
+@slow
 def test_a_crowded_sweep_interrupted_half_way_ends_whole_with_no_kill(clusters, lab):
     space = crowd(clusters.start(room=2000))
     options = {"scheduler": MemoryAwareScheduler(), "num_samples": 8, "reuse_actors": True}
