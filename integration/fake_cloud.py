@@ -22,6 +22,7 @@ from ray.autoscaler._private.fake_multi_node.node_provider import (
     FAKE_HEAD_NODE_TYPE,
     FakeMultiNodeProvider,
 )
+from ray.cluster_utils import _TestClusterAuthMode
 
 STORE = 80 * 2**20
 
@@ -70,6 +71,9 @@ def autoscaling(folder, **worker_types):
         },
     }
     (folder / "cluster.json").write_text(json.dumps(config))
+    # The cluster's token goes into the tests' temporary home folder.
+    auth = _TestClusterAuthMode(enable_token_auth=True)
+    auth.apply(None)
     environment = {
         **os.environ,
         "RAY_FAKE_CLUSTER": "1",
@@ -101,3 +105,4 @@ def autoscaling(folder, **worker_types):
                 with suppress(psutil.NoSuchProcess):
                     member.kill()
         process.wait()
+        auth.restore()

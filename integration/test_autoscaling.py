@@ -33,7 +33,7 @@ def test_a_cluster_grows_from_zero_then_for_memory_and_gives_an_idle_node_back(l
     scheduler = MemoryAwareScheduler(config={"host": {"limit": "1GiB", "hint": "650MiB"}})
     with autoscaling(lab.folder, small=kind):
         results = lab.fit(trial, {}, num_samples=2, scheduler=scheduler)
-        assert len(workers()) == 2
+        assert len(ray.nodes()) == 3
         groups = ray.util.placement_group_table().values()
         assert {group["state"] for group in groups} == {"REMOVED"}
     assert len({start["node"] for start in lab.events("start")}) == 2

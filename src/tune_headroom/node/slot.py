@@ -89,7 +89,7 @@ def shared_directory() -> Path:
 
 
 def sweep_directory(sweep: str, node: str) -> Path:
-    return shared_directory() / f"{sweep}-{node[:12]}"
+    return shared_directory() / f"{sweep}-{node[-12:]}"
 
 
 def slot_path(directory: Path, worker: int) -> Path:

@@ -103,10 +103,9 @@ class Scaling:
         """A type's `memory` is only compared with a node's: neither is the room that trials get."""
         planner = self._planner
         tickets = queued or [lease.ticket for lease in planner.leases()]
-        if not tickets or not planner.nodes:
+        if not tickets or not self._fleet.posts:
             return
-        node = max(planner.nodes.values(), key=lambda node: node.resources.get("memory", 0))
-        memory = node.resources.get("memory", math.inf)
+        memory = max(post.resources.get("memory", 0) for post in self._fleet.posts.values())
         running = Counter(
             post.labels.get("ray.io/node-group") for post in self._fleet.posts.values()
         )
