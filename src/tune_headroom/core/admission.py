@@ -91,7 +91,7 @@ class Round:
                 continue
             spares = {p: sum(node.used_by(w, p) for w in node.spares) for p in node.pools}
             fit = self._outlook.find(ticket, credit=spares)
-            if node.spares and (fit is None or fit.start == 0):
+            if node.spares and (fit is None or fit.start == 0) and not self._fits_soon(ticket):
                 self._retire_one(ticket)
             if node.spares or node.has_slot(ticket.demand):
                 self._note_wait(ticket, None)
@@ -103,6 +103,15 @@ class Round:
                 self._outlook.book(fit, {pool: spares[pool] for pool in fit.claims})
             return fit.start > 0 and node.overtaken < self._policy.overtakes
         return False
+
+    def _fits_soon(self, ticket: Ticket) -> bool:
+        """Whether waiting with every idle actor kept is quicker than replacing one of them."""
+        node, spare = self._node, self._spare_for(ticket)
+        if spare is None or not any(lease.go for lease in node.leases.values()):
+            return False
+        credit = {pool: node.used_by(spare.worker, pool) for pool in node.pools}
+        fit = self._outlook.find(ticket, cards=spare.cards, credit=credit)
+        return fit is not None and 0 < fit.start <= self._outlook.startup
 
     def _may_be_delayed(self, ticket: Ticket, fit: Fit) -> bool:
         """A small trial soon finds another gap, so no room need stand empty for it yet."""
@@ -270,6 +279,8 @@ class Round:
             key=lambda s: (s.demand == ticket.demand, -node.used_by(s.worker, node.host)),
         )
         held = node.used_by(spare.worker, node.host)
+        del node.spares[spare.worker]
+        node.ended[spare.worker] = (spare.trial, self._now)
         reason = f"its idle actor is in the way of {ticket.trial}"
         self.decisions.append(
             Decision("retire", spare.trial, reason, held, node.host.id, spare.worker)

@@ -15,6 +15,8 @@ class PoolPolicy:
     """Added to a peak that has been measured."""
     cold_share: float
     """The share of the room reserved for a trial of which nothing is known."""
+    early_share: float
+    """The share that a trial is feared to need while few have been measured."""
     guarded: bool
     """The guard can hold growth here, so memory may be lent and guesses may be bolder."""
     neighbour_share: float
@@ -30,14 +32,16 @@ class Policy:
                 worst_risk=0.05,
                 margin=0.01,
                 cold_share=0.15,
+                early_share=0.35,
                 guarded=True,
                 neighbour_share=0.25,
             ),
             "gpu": PoolPolicy(
                 risk=0.02,
                 worst_risk=0.02,
-                margin=0.04,
+                margin=0.02,
                 cold_share=1.0,
+                early_share=0.4,
                 guarded=False,
                 neighbour_share=0.05,
             ),
@@ -45,20 +49,25 @@ class Policy:
     )
     unseen_growth: float = 2.0
     """How much a trial may yet grow while no trial has been seen to its end."""
-    plateau_factor: float = 10.0
+    plateau_factor: float = 4.0
     """How much a trial may yet grow that has levelled off before its first report."""
     overrun_factor: float = 1.5
     """How much further a trial is expected to go that has outgrown its estimate."""
     warm_share: float = 0.06
     """The share of the room that actors may hold while they wait for no set time."""
     cold_warm_share: float = 0.12
-    cold_worst_share: float = 0.35
+    """The same before any trial's length is known, when none can be started just in time."""
     trust: float = 0.5
+    """The share of what earlier trials will give back that a trial's doubt may count on."""
     pace: float = 1.15
+    """Large trials are taken at this multiple of an even pace, so that none is left for last."""
     lead: float = 1.3
+    """How many start-up times before its room an actor is asked for."""
     starts_per_core: float = 2.0
     large_share: float = 0.3
+    """Room stands empty for the next in line at once if it needs this share of a pool."""
     small_overtakes: int = 4
+    """For a smaller one, only after this many have passed it."""
     read_ahead: int = 256
     suggestions_ahead: int = 2
     overtakes: int = 64

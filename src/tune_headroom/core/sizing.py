@@ -13,6 +13,7 @@ from tune_headroom.units import MiB
 
 _CONSISTENT = 1.2
 """Growth still to come counts as known when its high and low factors are this close."""
+_FEW_TRIALS = 6
 _REVISED_AT = 1.15
 _SHORTEST_PLATEAU_S = 0.5
 
@@ -87,16 +88,22 @@ class Sizer:
             claim = max([*self._early_claims.values(), 0]) or share
         else:
             claim = self._with_margin(size.upper)
+            if self.estimator.evidence < _FEW_TRIALS:
+                claim = min(claim, self._while_few(size, usable))
         return max(claim, ticket.record.retry_claims.get(self.kind, 0))
+
+    def _while_few(self, size: Size, usable: int) -> int:
+        """The margin that a few trials give can exceed any pool, and would have each run alone."""
+        return max(int(usable * self._pool_policy.early_share), 2 * size.expected)
 
     def worst(self, ticket: Ticket, usable: int) -> int:
         """What a trial may come to need. Beyond its claim, it shares that room with others."""
         if not self._pool_policy.guarded:
             return 0
         size = self.size(ticket)
-        cold = int(usable * self._policy.cold_worst_share)
-        # A few trials say little, but that is no reason for more caution than none did.
-        return cold if size is None else min(size.worst, max(cold, 2 * size.expected), usable)
+        if size is None:
+            return int(usable * self._pool_policy.early_share)
+        return min(size.worst, self._while_few(size, usable), usable)
 
     def review(self, lease: Lease, usable: int) -> None:
         """Learns from a running trial, and brings its reservation up to date."""
