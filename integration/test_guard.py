@@ -35,10 +35,10 @@ def test_twelve_trials_that_grow_to_a_third_of_the_room_each(lab, clusters):
 
 
 def test_held_trials_that_can_be_saved_lose_no_step(lab, cluster):
-    space = {"mib": 560, "steps": 8, "seconds": 0.3}
+    space = {"mib": 640, "steps": 16, "seconds": 0.2}
     scheduler = limited(1000, hint="150MiB")
-    results = lab.fit(trainables.Growing, space, num_samples=3, scheduler=scheduler)
-    assert finished(results, 8) == 3
+    results = lab.fit(trainables.Growing, space, num_samples=2, scheduler=scheduler)
+    assert finished(results, 16) == 2
     assert lab.journal("hold")
     assert lab.journal("pause")
     assert not lab.repeated_steps

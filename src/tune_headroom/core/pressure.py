@@ -26,6 +26,8 @@ class Occupant:
     worth: float = 1.0
     at_gate: bool = False
     started: bool = True
+    pausable: bool = False
+    """It can be saved at its next report."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -151,8 +153,11 @@ class Guard:
                         reason = f"it is growing, and {_free(pressure)} until others let go"
                     remedies.append(Remedy("hold", lease, reason))
                     watch.held_since = now
-                remedies.append(Remedy("suspend", lease))
-                watch.suspended_since, watch.mark = now, occupant.used
+                watch.mark = occupant.used
+                # What it takes on the way to its next report can be had back at no cost.
+                if not occupant.pausable or pressure.headroom < release_level:
+                    remedies.append(Remedy("suspend", lease))
+                    watch.suspended_since = now
             watch.mark = min(watch.mark, occupant.used)
             need = occupant.claim - occupant.used if self._needy(occupant, growing) else 0
             slack = min(slack, available - max(need, 0))

@@ -39,7 +39,7 @@ class Gatekeeper:
         self.count_gpu()
         slot.position = Position.NOT_READY
         slot.started_at = slot.gate_seconds = slot.gate_since = 0.0
-        slot.saved_at, slot.is_saved = -1.0, False
+        slot.saved_at, slot.is_saved, slot.pausable = -1.0, False, False
         slot.lease = lease
         slot.position = Position.BEFORE_START
         while wait and not (slot.gate_for == lease and self._is_open()):
@@ -65,9 +65,10 @@ class Gatekeeper:
             raise LeaseWithdrawnError
         return bool(self.slot.gate == Gate.OPEN)
 
-    def pass_gate(self, *, saved: bool) -> None:
+    def pass_gate(self, *, saved: bool, savable: bool = False) -> None:
         """Between two reports. `saved` tells that a restart would take up from here."""
         slot = self.slot
+        slot.pausable = saved or savable
         if saved:
             slot.saved_at = slot.worked(time.monotonic())
         if not self.is_held:

@@ -24,6 +24,7 @@ from tune_headroom.node.leftovers import Leftovers
 from tune_headroom.node.slot import Gate, Position, Slot, shared_directory, sweep_directory
 from tune_headroom.node.workers import Worker, Workers
 from tune_headroom.probes.host import HostProbe
+from tune_headroom.probes.processes import ProcessTrees
 from tune_headroom.units import GiB
 
 QUICK_S = 0.02
@@ -69,7 +70,7 @@ class Warden:
         self._notice = Notice(brief.sweep)
         self._others: list[Notice] = []
         self._board_at = self._cards_at = self._granted_at = 0.0
-        self._cores = os.cpu_count() or 1
+        self._cores = _cores()
 
     def tick(self) -> float:
         """One round. Gives the seconds until the next is due."""
@@ -250,6 +251,7 @@ class Warden:
             worth=order.worth,
             at_gate=slot.position == Position.BETWEEN_REPORTS,
             started=worker.granted,
+            pausable=bool(slot.pausable),
         )
 
     def _apply(self, remedy: Remedy, worker: Worker, now: float) -> None:
@@ -321,6 +323,17 @@ class Warden:
         self._board.close()
         self._cards.close()
         shutil.rmtree(self._directory, ignore_errors=True)
+
+
+def preview(brief: Brief, node: str, probe: HostProbe) -> NodeReading:
+    """A reading of a node on which nothing of the sweep runs yet, taken without an agent."""
+    host = Host(node, probe, brief.host, os.getpid())
+    pool = host.read(time.monotonic(), 0, ProcessTrees(), [])
+    return NodeReading((pool,), {}, driver=host.driver_bytes, cores=_cores())
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _resource(pool: str) -> str:

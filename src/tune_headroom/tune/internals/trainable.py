@@ -125,22 +125,15 @@ class Gated(Trainable):
     def train(self) -> dict[str, Any]:
         attempt = self._headroom
         if attempt.keeper is not None:
-            if attempt.keeper.is_held and self._headroom_can_be_saved():
+            savable = _can_be_saved(type(self))
+            unsaved = self._iterations_since_restore and not attempt.saved
+            if savable and unsaved and not attempt.asked_to_be_saved and attempt.keeper.is_held:
                 attempt.asked_to_be_saved = True
                 return {SAVE_ME: True, SHOULD_CHECKPOINT: True}
-            attempt.keeper.pass_gate(saved=attempt.saved and attempt.resumable)
+            attempt.keeper.pass_gate(saved=attempt.saved and attempt.resumable, savable=savable)
         attempt.saved = attempt.asked_to_be_saved = False
         result: dict[str, Any] = super().train()
         return result
-
-    def _headroom_can_be_saved(self) -> bool:
-        attempt = self._headroom
-        if attempt.saved or attempt.asked_to_be_saved or isinstance(self, FunctionTrainable):
-            return False
-        methods = ("save_checkpoint", "load_checkpoint")
-        return bool(self._iterations_since_restore) and all(
-            getattr(type(self), name) is not getattr(Trainable, name) for name in methods
-        )
 
     def step(self) -> dict[str, Any]:
         attempt = self._headroom
@@ -167,6 +160,14 @@ class Gated(Trainable):
         saved = super().save(*args, **kwargs)
         self._headroom.saved = getattr(saved, "checkpoint", None) is not None
         return saved
+
+
+def _can_be_saved(trainable: type[Trainable]) -> bool:
+    """Whether it can be made to save at any step. A function cannot."""
+    return not issubclass(trainable, FunctionTrainable) and all(
+        getattr(trainable, name) is not getattr(Trainable, name)
+        for name in ("save_checkpoint", "load_checkpoint")
+    )
 
 
 def gated(trainable: type[Trainable]) -> type[Trainable]:
