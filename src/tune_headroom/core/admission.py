@@ -218,6 +218,11 @@ class Round:
             return True
         waiting = sum(not lease.go for lease in node.leases.values())
         share = self._policy.warm_share if self._outlook.foresees else self._policy.cold_warm_share
+        # Each takes one of Ray's slots, which a smaller trial might have used meanwhile.
+        if self._outlook.foresees and waiting >= self._policy.most_waiting:
+            return False
+        if not self._knowledge.timer.startup_matters:
+            return False
         return in_line and (waiting + 1) * base <= share * timeline.usable
 
     def _may_go(self, ticket: Ticket, fit: Fit, spare: Spare | None = None) -> bool:

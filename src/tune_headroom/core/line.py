@@ -10,7 +10,6 @@ from tune_headroom.core.policy import Policy
 from tune_headroom.core.readings import Kind
 
 _SORT_AFTER_SHARE = 1 / 8
-_STARTUP_THAT_MATTERS = 0.03
 
 
 def _position(ticket: Ticket) -> int:
@@ -80,8 +79,7 @@ class Line:
         """
         areas = {ticket: self._area(ticket) for ticket in tickets}
         left = deque(sorted(tickets, key=lambda ticket: -areas[ticket]))
-        timer = self._knowledge.timer
-        if timer.typical and timer.startup < _STARTUP_THAT_MATTERS * timer.typical:
+        if not self._knowledge.timer.startup_matters:
             return list(left)
         pace = self._policy.pace * sum(areas.values()) / len(areas)
         self._above_pace = {ticket: area - pace for ticket, area in areas.items()}

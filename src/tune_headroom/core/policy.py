@@ -57,6 +57,7 @@ class Policy:
     """The share of the room that actors may hold while they wait for no set time."""
     cold_warm_share: float = 0.12
     """The same before any trial's length is known, when none can be started just in time."""
+    most_waiting: int = 3
     trust: float = 0.5
     """The share of what earlier trials will give back that a trial's doubt may count on."""
     pace: float = 1.15

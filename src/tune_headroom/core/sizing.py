@@ -136,7 +136,7 @@ class Sizer:
             return None
         low, typical, high = self.growth.to_come(lease.reports)
         if not self.growth.completed:
-            return trace.peak if trace.steady_reports >= 2 else None
+            return trace.peak if trace.is_steady else None
         surprising = not trace.steady_reports and trace.peak > 1.05 * trace.reported(high)
         return None if surprising or high > low * _CONSISTENT else trace.projected(typical)
 

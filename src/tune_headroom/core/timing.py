@@ -8,6 +8,7 @@ from tune_headroom.estimate import LearnedEstimator, Settings
 from tune_headroom.units import MiB
 
 _ALIKE = 1.25
+_STARTUP_THAT_MATTERS = 0.03
 
 
 def _median(values: Iterable[float]) -> float | None:
@@ -36,6 +37,10 @@ class Timer:
     @property
     def version(self) -> int:
         return -1 if self._alike else self.estimator.version
+
+    @property
+    def startup_matters(self) -> bool:
+        return self.typical is None or self.startup >= _STARTUP_THAT_MATTERS * self.typical
 
     def add(self, trial: str, settings: Settings) -> None:
         self.estimator.add(trial, settings)

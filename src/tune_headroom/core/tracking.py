@@ -130,4 +130,7 @@ def _order(lease: Lease) -> Order:
     # Whole seconds, so that orders do not change with every reading.
     rank = float("inf") if lease.duration is None else round(lease.duration - lease.worked)
     worth = lease.ticket.worth * 4**lease.ticket.record.failures
-    return Order(lease.worker, lease.go, upfront, claim + lease.doubts.get("host", 0), rank, worth)
+    # Others are not held for the doubt about a trial that has stopped growing: it could be hours.
+    trace = lease.traces.get("host")
+    doubt = 0 if trace and trace.is_steady else lease.doubts.get("host", 0)
+    return Order(lease.worker, lease.go, upfront, claim + doubt, rank, worth)

@@ -34,6 +34,10 @@ class Trace:
     def growth(self) -> int:
         return max(self.peak - self.base, 0)
 
+    @property
+    def is_steady(self) -> bool:
+        return self.steady_reports >= 2
+
     def scaled(self, factor: float) -> int:
         return int(self.peak + self.growth * (factor - 1))
 
