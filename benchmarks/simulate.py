@@ -120,7 +120,7 @@ def main(names: tuple[str, ...], seeds: int, first_seed: int, beside: Path | Non
         "| Workload | Seconds | x best cap (worst) | x oracle (worst) | Repeated (worst) "
         "| Kills | Lost |\n|---|---|---|---|---|---|---|"
     )
-    for name in (family for name in names or GROUPS for family in GROUPS.get(name, [name])):
+    for name in (each for asked in names or GROUPS for each in GROUPS.get(asked, [asked])):
         family = FAMILIES[name]
         click.echo(row(name, [contest(family, first_seed + seed) for seed in range(seeds)]))
 

@@ -4,12 +4,11 @@ An actor is started a little before there is room for its trial, and waits at it
 trial in line keeps a reservation in the node's outlook; others pass it only if they leave that be.
 """
 
-import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from tune_headroom.core.decisions import Decision
 from tune_headroom.core.knowledge import Knowledge
-from tune_headroom.core.ledger import Demand, Lease, Node, Spare, Ticket
+from tune_headroom.core.ledger import Lease, Node, Spare, Ticket
 from tune_headroom.core.outlook import Fit, Outlook
 from tune_headroom.core.policy import Policy
 from tune_headroom.core.pool import Pool
@@ -61,10 +60,8 @@ class Round:
             self._place_started(lease, book=True)
         if any(lease.held or "host" in lease.alone for lease in node.leases.values()):
             return
-        allowed = functools.cache(node.could_run)
-        eligible = [t for t in queue if t.lease is None and allowed(t.demand)]
-        if self._serve_the_line(t for t in eligible if not claimed(t)):
-            self._backfill(eligible)
+        if self._serve_the_line(t for t in queue if t.lease is None and not claimed(t)):
+            self._backfill(queue)
         self._clear_the_way()
 
     def _place_started(self, lease: Lease, *, book: bool) -> bool:
@@ -146,21 +143,21 @@ class Round:
 
     def _backfill(self, tickets: Iterable[Ticket]) -> None:
         node, looks = self._node, _CLOSE_LOOKS
-        slots: dict[Demand, bool] = {}
+        demand, has_slot = None, False
         for ticket in tickets:
             if ticket.lease or ticket is node.next_in_line:
                 continue
             spare = self._spare_for(ticket) if node.spares else None
-            if ticket.demand not in slots:
-                slots[ticket.demand] = self._has_slot(ticket)
-            if spare is None and not slots[ticket.demand]:
+            if ticket.demand is not demand and ticket.demand != demand:
+                demand, has_slot = ticket.demand, self._has_slot(ticket)
+            if spare is None and not has_slot:
                 continue
             credit = node.used_by(spare.worker, node.host) if spare else 0
             if not self._outlook.could_start_soon(ticket, credit):
                 continue
             if self._start(ticket, in_line=False):
                 node.overtaken += 1
-                slots.clear()
+                demand = None
             elif not (looks := looks - 1):
                 return
 

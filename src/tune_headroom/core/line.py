@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterator
 
 from tune_headroom.core.knowledge import Knowledge
-from tune_headroom.core.ledger import Ticket
+from tune_headroom.core.ledger import Demand, Ticket
 from tune_headroom.core.policy import Policy
 from tune_headroom.core.readings import Kind
 
@@ -24,6 +24,8 @@ class Line:
         self._policy = policy
         self._tickets: list[Ticket] = []
         self._front: list[Ticket] = []
+        self.demands: set[Demand] = set()
+        """What the trials at the front ask of Ray."""
         self._sorted_for: object = None
         self._changes = 0
         self._above_pace: dict[Ticket, float] = {}
@@ -57,13 +59,15 @@ class Line:
     @property
     def is_stale(self) -> bool:
         """A long front is not sorted again for each trial that joins."""
-        changed = self._changes > int(len(self._front) * _SORT_AFTER_SHARE)
+        long = len(self._front) > self._policy.read_ahead // 2
+        changed = self._changes > (len(self._front) * _SORT_AFTER_SHARE if long else 0)
         return changed or self._sorted_for != (self._knowledge.version, self.by_size)
 
     def front(self) -> list[Ticket]:
         """The trials that are looked at, most urgent first."""
         if self.is_stale:
             self._front = self._tickets[: self._policy.read_ahead]
+            self.demands = {ticket.demand for ticket in self._front}
             self._knowledge.prepare(self._front)
             if self.by_size and self._front:
                 self._front = self._by_size(self._front)

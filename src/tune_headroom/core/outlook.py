@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -174,16 +175,26 @@ class Outlook:
 
     def could_start_soon(self, ticket: Ticket, credit: int) -> bool:
         """A quick test that turns most of a long queue away."""
-        host, timeline = self._node.host, self.timelines[self._node.host]
-        claim, soon = self.claim(ticket, host), self.horizon + 1
-        lent = self._knowledge.sizers["host"].growth.shape[0]
-        if claim is None or claim * lent > timeline.free[:soon].max() + credit:
+        host = self._node.host
+        sizer = self._knowledge.sizers["host"]
+        size, room = sizer.size(ticket), self._free_soon[host] + credit
+        least = min(size.expected, self.timelines[host].usable * WHOLE) if size else 0
+        if least * sizer.growth.shape[0] > room:
+            return False
+        claim = self.claim(ticket, host)
+        if claim is None or claim * sizer.growth.shape[0] > room:
             return False
         return not self._cards_needed(ticket) or any(
             (claim := self.claim(ticket, card)) is not None
-            and (credit > 0 or claim <= self.timelines[card].free[:soon].max())
+            and (credit > 0 or claim <= self._free_soon[card])
             for card in self._node.cards.values()
         )
+
+    @cached_property
+    def _free_soon(self) -> dict[Pool, float]:
+        """Later bookings only take from it, so it stays an upper bound."""
+        soon = self.horizon + 1
+        return {pool: float(line.free[:soon].max()) for pool, line in self.timelines.items()}
 
     def _cards_needed(self, ticket: Ticket) -> int:
         return self._knowledge.card_count(ticket) if self._node.cards else 0

@@ -203,12 +203,13 @@ class Planner:
     def _plan_node(self, node: Node, largest: Mapping[Kind, int], now: float) -> None:
         at_gate = any(not lease.go for lease in node.leases.values())
         queue = self._ordered() if node.busy_until <= now else []
-        demands = {ticket.demand for ticket in queue}
+        blind = self.cautious or not self._enforce
+        demands = {ticket.demand for ticket in queue} if blind or not queue else self._queue.demands
         if not at_gate and not any(node.spares or node.has_slot(demand) for demand in demands):
             self.blocked.pop(node.id, None)
             node.wanted = {}
             return
-        if self.cautious or not self._enforce:
+        if blind:
             self._plan_blindly(node, queue, now)
             return
         impatient = now - (self._active_at or now) > _PATIENCE_S
@@ -223,6 +224,8 @@ class Planner:
             reorder=self._queue.by_size,
         )
         elsewhere = {other.next_in_line for other in self.nodes.values() if other is not node}
+        if not all(map(node.could_run, demands)):
+            queue = [ticket for ticket in queue if node.could_run(ticket.demand)]
         round_.run(queue, elsewhere.__contains__)
         self._pending += round_.decisions
         self._note_blockage(node, round_.blocked)
