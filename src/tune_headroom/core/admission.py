@@ -121,7 +121,18 @@ class Round:
         )
 
     def _has_slot(self, ticket: Ticket) -> bool:
-        return self._node.has_slot(ticket.demand) and not self._cores_are_busy()
+        free = self._node.has_slot(ticket.demand)
+        return free and not self._cores_are_busy() and not self._has_enough_actors()
+
+    def _has_enough_actors(self) -> bool:
+        """Reused actors that outnumber the room for trials of the mean size would be retired."""
+        node, timer = self._node, self._knowledge.timer
+        if not self._reuse or timer.typical is None or timer.typical > 2 * timer.startup:
+            return False
+        mean = self._knowledge.sizers["host"].mean_waiting
+        return (
+            len(node.leases) + len(node.spares)
+        ) * mean > self._policy.reused_share * node.host.usable()
 
     def _cores_are_busy(self) -> bool:
         """Actors that start together are all late, and hold memory while they do."""

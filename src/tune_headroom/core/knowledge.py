@@ -50,6 +50,7 @@ class Knowledge:
 
     def prepare(self, tickets: Sequence[Ticket]) -> None:
         self.sizers["host"].prepare(tickets)
+        self.sizers["host"].survey(tickets)
         self.sizers["gpu"].prepare([ticket for ticket in tickets if self.card_count(ticket)])
         self.timer.prepare(tickets)
 

@@ -58,6 +58,8 @@ class Policy:
     cold_warm_share: float = 0.12
     """The same before any trial's length is known, when none can be started just in time."""
     most_waiting: int = 3
+    reused_share: float = 0.85
+    """For short trials, reused actors are as many as would fill this share at the mean size."""
     trust: float = 0.5
     """The share of what earlier trials will give back that a trial's doubt may count on."""
     pace: float = 1.15

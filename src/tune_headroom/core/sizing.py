@@ -30,6 +30,8 @@ class Sizer:
         self.kind = kind
         self.estimator = LearnedEstimator()
         self.growth = GrowthModel()
+        self.mean_waiting = 0
+        """The mean size of the trials that wait."""
         self._policy = policy
         self._pool_policy = policy.pools[kind]
         self._sizes: dict[str, Size | None] = {}
@@ -72,6 +74,10 @@ class Sizer:
                 worst = min(estimate.upper(self._pool_policy.worst_risk), 2.0**62)
                 expected = min(estimate.median, upper)
                 self._sizes[ticket.trial] = Size(int(expected), int(upper), int(worst))
+
+    def survey(self, tickets: Sequence[Ticket]) -> None:
+        sizes = [size.expected for ticket in tickets if (size := self.size(ticket))]
+        self.mean_waiting = sum(sizes) // max(len(sizes), 1)
 
     def size(self, ticket: Ticket) -> Size | None:
         if self._version != self.estimator.version or ticket.trial not in self._sizes:
