@@ -28,7 +28,7 @@ class Policy:
     pools: dict[Kind, PoolPolicy] = field(
         default_factory=lambda: {
             "host": PoolPolicy(
-                risk=0.35,
+                risk=0.5,
                 worst_risk=0.05,
                 margin=0.01,
                 cold_share=0.15,
@@ -62,12 +62,12 @@ class Policy:
     """For short trials, reused actors are as many as would fill this share at the mean size."""
     trust: float = 0.5
     """The share of what earlier trials will give back that a trial's doubt may count on."""
-    pace: float = 1.15
+    pace: float = 1.05
     """Large trials are taken at this multiple of an even pace, so that none is left for last."""
     lead: float = 1.3
     """How many start-up times before its room an actor is asked for."""
     starts_per_core: float = 2.0
-    large_share: float = 0.3
+    large_share: float = 0.45
     """Room stands empty for the next in line at once if it needs this share of a pool."""
     small_overtakes: int = 4
     """For a smaller one, only after this many have passed it."""
