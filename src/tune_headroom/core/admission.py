@@ -58,7 +58,10 @@ class Round:
         unplaced = [a for a in waiting if not self._place_started(a, book=a is waiting[0])]
         for lease in unplaced:
             self._place_started(lease, book=True)
-        if any(lease.held or "host" in lease.alone for lease in node.leases.values()):
+        held = next((lease for lease in node.leases.values() if lease.held), None)
+        while held is not None and node.spares:
+            self._retire_one(held.ticket)
+        if held or any("host" in lease.alone for lease in node.leases.values()):
             return
         if self._serve_the_line(t for t in queue if t.lease is None and not claimed(t)):
             self._backfill(queue)
@@ -273,7 +276,7 @@ class Round:
             lease.doubts[pool.kind] = max(worst - claim, 0)
             if self._outlook.is_whole(lease.ticket, pool, claim):
                 lease.alone |= {pool.kind}
-            free = self._outlook.timelines[pool].free[0]
+            free = self._outlook.timelines[pool].free[0] + self._node.used_by(lease.worker, pool)
             reason = f"{format_bytes(claim)} reserved, of {format_bytes(max(free, 0))} unreserved"
             if pool.kind in lease.alone:
                 reason = "it runs alone, after failing for memory"

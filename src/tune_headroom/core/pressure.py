@@ -11,6 +11,7 @@ SUSPENSION_S = 8.0
 """Ray takes a worker for dead that is silent much longer, so each then gets a moment to run."""
 _REACTION_S = 0.06
 """From one look at the memory until a signal sent after the next has taken effect."""
+_SHORTEST_HOLD_S = 0.2
 _PATIENCE_S = 15.0
 _GIVE_WAY_S = 4.0
 
@@ -35,7 +36,7 @@ class Pressure:
     headroom: int
     reserve: int
     returning: int = 0
-    """Held by workers that have ended."""
+    """Held by workers that have ended or are idle."""
     dying: int = 0
     """The part of that which is back within moments."""
     crowded: bool = False
@@ -113,6 +114,8 @@ class Guard:
 
     def _waits_for_memory(self, now: float, pressure: Pressure, order: list[Occupant]) -> bool:
         """Even the first trial waits a while for memory that may come back by itself."""
+        if pressure.dying > pressure.reserve // 4 and pressure.headroom < pressure.reserve // 2:
+            return True
         if self._at_line_since is None or not order:
             return False
         coming = pressure.returning > pressure.reserve // 4 or pressure.crowded
@@ -135,7 +138,10 @@ class Guard:
         slack = -math.inf if hold_first else math.inf
         for occupant in order:
             lease, watch = occupant.lease, self._watches[occupant.lease]
-            if slack >= (hold_level if watch.held_since is None else release_level):
+            held_for = None if watch.held_since is None else now - watch.held_since
+            if held_for is not None and held_for < _SHORTEST_HOLD_S and watch.suspended_since:
+                pass
+            elif slack >= (hold_level if held_for is None else release_level):
                 if watch.held_since is not None:
                     remedies.append(Remedy("release", lease, _free(pressure)))
                 watch.held_since = watch.suspended_since = None

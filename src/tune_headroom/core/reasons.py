@@ -48,6 +48,8 @@ def name_holders(node: Node, pool: Pool) -> str:
         )
         who = f"{len(running)} running trials" if running[1:] else running[0].ticket.trial
         parts.append(f"{who}: {format_bytes(total)}")
+    if idle := sum(node.used_by(worker, pool) for worker in node.spares):
+        parts.append(f"actors kept for reuse: {format_bytes(idle)}")
     leftovers = sorted(node.leftovers(pool).items(), key=lambda item: -item[1])
     for worker, count in leftovers[:_MOST_NAMED]:
         trial, _ = node.ended.get(worker, ("a trial", 0.0))
@@ -55,7 +57,8 @@ def name_holders(node: Node, pool: Pool) -> str:
     outsiders = [
         holder
         for holder in pool.reading.outsiders
-        if holder in pool.neighbours or holder.recent_peak > holder.used + 32 * MiB
+        if pool.usable() + pool.reserve != pool.reading.cap
+        and (holder in pool.neighbours or holder.recent_peak > holder.used + 32 * MiB)
     ]
     for holder in sorted(outsiders, key=lambda holder: -holder.recent_peak)[:_MOST_NAMED]:
         name = holder.name if holder.pid is None else f"{holder.name} (pid {holder.pid})"

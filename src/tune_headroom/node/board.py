@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +14,7 @@ from filelock import FileLock
 
 FORMAT = 1
 _STALE_S = 10.0
+_ABANDONED_S = 24 * 3600.0
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,14 @@ class Board:
                     elif time.time() - path.stat().st_mtime < _STALE_S:
                         notices.append(notice)
         return notices
+
+    def clear_abandoned(self) -> None:
+        """Removes the slots of sweeps that were killed before they could."""
+        for folder in self._directory.glob("*-*"):
+            with suppress(OSError):
+                idle = folder.is_dir() and time.time() - folder.stat().st_mtime > _ABANDONED_S
+                if idle and not folder.with_suffix(".leases").exists():
+                    shutil.rmtree(folder)
 
     def close(self) -> None:
         self._path.unlink(missing_ok=True)

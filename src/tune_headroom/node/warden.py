@@ -221,12 +221,14 @@ class Warden:
     ) -> bool:
         """Tells if a trial is having its moment to run, and must be watched closely."""
         host = self._pools[0]
-        dying = [w for w in ended if now - (w.ended_at or now) < _DYING_S]
+        # The driver retires idle actors as soon as it hears of a hold.
+        idle = [w for w in self._workers if w.lease not in orders.leases and w.id in orders.spares]
+        dying = [w for w in ended if now - (w.ended_at or now) < _DYING_S] + idle
         lag = max(host.headroom - self._host.headroom, 0)
         pressure = Pressure(
             self._host.headroom,
             host.reserve,
-            returning=lag + sum(worker.used[host.id] for worker in ended),
+            returning=lag + sum(worker.used[host.id] for worker in ended + idle),
             dying=sum(worker.used[host.id] for worker in dying),
             crowded=orders.crowded,
             harmless=self._host.headroom + host.ours == host.cap,
@@ -321,6 +323,7 @@ class Warden:
             if worker.slot is not None:
                 worker.slot.gate = Gate.CANCELLED
         self._board.close()
+        self._board.clear_abandoned()
         self._cards.close()
         shutil.rmtree(self._directory, ignore_errors=True)
 

@@ -16,8 +16,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from tune_headroom.core.ledger import Demand
 from tune_headroom.core.readings import NodeReading, Orders
 from tune_headroom.node.agent import HeadroomAgent
-from tune_headroom.node.warden import Brief
+from tune_headroom.node.warden import Brief, preview
 from tune_headroom.probes.frameworks import sharing_environment
+from tune_headroom.probes.host import HostProbe, RayMonitor
 from tune_headroom.tune.errors import HeadroomError
 from tune_headroom.tune.internals.actors import Request
 
@@ -100,6 +101,17 @@ class Fleet:
             if all(_label_matches(post.labels.get(key), rule) for key, rule in selector)
         )
         return Demand(resources, nodes)
+
+    def preview(self) -> Iterator[tuple[Post, NodeReading]]:
+        """On a lone machine, a first reading by the driver lets actors start beside the agent.
+
+        They wait at their gates for the agent all the same. Cards are only read by agents.
+        """
+        post = self.posts.get(self.home)
+        alone = post is not None and len(self.posts) == 1 and not post.resources.get("GPU")
+        if post is not None and alone and not post.sent_at:
+            probe = HostProbe(RayMonitor.from_settings(os.environ, self.system_config))
+            yield post, preview(self._brief, post.node, probe)
 
     def collect(self, now: float) -> Iterator[tuple[Post, NodeReading]]:
         asked = {post.reply: post for post in self.posts.values() if post.reply is not None}

@@ -111,6 +111,8 @@ class Sweep:
         self._ticked_at, self._urgent = now, False
         for node in self.fleet.follow_nodes(now):
             self.planner.lose_node(node)
+        for post, reading in self.fleet.preview():
+            self.planner.read(post.node, post.resources, reading, now)
         for post, reading in self.fleet.collect(now):
             self._read(post, reading, now)
         decisions = self._safely(lambda: self.planner.plan(now))

@@ -306,6 +306,7 @@ class HeadroomController(TuneController):
         state = self._state
         if exception is state.recovered_from:
             return  # A death during `reset` is reported twice.
+        lease = state.sweep.lease(trial.trial_id)
         verdict = state.sweep.judge(
             trial.trial_id,
             failures.memory_failure(exception, used_gpu=state.sweep.uses_gpu(trial.trial_id)),
@@ -324,7 +325,7 @@ class HeadroomController(TuneController):
             self._stop_too_large(trial, verdict, exception)
             return
         self._memo(trial).stop_at_seen |= decided == TrialScheduler.STOP
-        self._will_replay(trial, always=True)
+        self._will_replay(trial, always=lease is not None and lease.go)
         status = Trial.PAUSED if decided == TrialScheduler.PAUSE else Trial.PENDING
         self._set_trial_status(trial, status)
         self._pending_trials_list.append(trial)

@@ -171,6 +171,8 @@ class Launcher:
             return False
         if not self._sweep.planner.keep_actor(lease):
             return False
+        handle, _ = self._manager._live_actors_to_ray_actors_resources[actor]
+        handle.headroom_rest.remote()
         self._idle[lease.worker] = self._unbind(trial)
         return True
 

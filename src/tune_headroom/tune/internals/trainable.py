@@ -122,6 +122,13 @@ class Gated(Trainable):
             keeper.forget_peaks()
         return success
 
+    def headroom_rest(self) -> None:
+        """A function that was stopped early keeps its memory until it is told to return."""
+        session = get_session() if isinstance(self, FunctionTrainable) else None
+        if session is not None:
+            session.stop_event.set()
+            session.continue_lock.release()
+
     def train(self) -> dict[str, Any]:
         attempt = self._headroom
         if attempt.keeper is not None:
