@@ -232,7 +232,7 @@ class Round:
         # Each takes one of Ray's slots, which a smaller trial might have used meanwhile.
         if self._outlook.foresees and waiting >= self._policy.most_waiting:
             return False
-        if not self._knowledge.timer.startup_matters:
+        if self._outlook.open_ended or not self._knowledge.timer.startup_matters:
             return False
         return in_line and (waiting + 1) * base <= share * timeline.usable
 

@@ -76,6 +76,9 @@ class Outlook:
         """An actor is started for a trial that will have room within this many columns."""
         self.foresees = self._column_s < math.inf
         """Something is known of when trials end."""
+        worked = max((lease.worked for lease in node.leases.values()), default=0.0)
+        self.open_ended = not self.foresees and worked > _BRIEF_HOLD_S
+        """A wait could last hours, and a held trial gains a little each time it is let run."""
         self.releasing = False
         """Trials that have just ended are giving memory back."""
         lone = not any(lease.go for lease in node.leases.values())
@@ -114,9 +117,7 @@ class Outlook:
 
         Where the guard can hold a trial, it may also wait for what those ahead of it give back.
         """
-        # A held trial gains a little each time it is let run, so an open-ended hold is unsafe.
-        brief = self.foresees or all(lease.worked < _BRIEF_HOLD_S for lease in running)
-        trust = self._policy.trust if pool.policy.guarded and brief else 0.0
+        trust = self._policy.trust if pool.policy.guarded and not self.open_ended else 0.0
         kept = returned = 0.0
         for lease in sorted(running, key=lambda lease: _turn(lease, pool.kind)):
             kept = max(kept, lease.doubts.get(pool.kind, 0) - trust * returned)

@@ -134,8 +134,9 @@ class Agent:
 
         # The driver hears of a change in size once it amounts to something.
         grain = max(host.reserve // 2, 1)
-        states = [(a.attempt.lease, a.state, a.gpu, a.target) for a in machine.actors.values()]
-        seen = (states, host.free // grain, dict(machine.outsiders), bool(machine.growth))
+        actors = machine.actors.values()
+        states = [(a.attempt.lease, a.state, a.gpu, a.target, a.touching) for a in actors]
+        seen = (states, host.free // grain, dict(machine.outsiders))
         if seen != self._seen or self._events:
             self._seen = seen
             self._on_news()
