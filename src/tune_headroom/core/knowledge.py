@@ -72,6 +72,7 @@ class Knowledge:
                 curves[kind] = trace.curve(lease.worked) if trace else None
                 sizer.growth.learn(curves[kind])
         duration = None if failed else self.timer.conclude(lease, complete=complete)
+        self._note_length()
         length = lease.ticket.iteration + lease.reports if complete else None
         return Lesson(sizes, curves, duration, length)
 
@@ -81,3 +82,8 @@ class Knowledge:
         for kind, curve in lesson.curves.items():
             self.sizers[kind].growth.learn(curve)
         self.timer.recall(trial, lesson.duration, lesson.length)
+        self._note_length()
+
+    def _note_length(self) -> None:
+        for sizer in self.sizers.values():
+            sizer.note_length(self.timer.typical)

@@ -11,7 +11,7 @@ from tune_headroom.core.knowledge import Knowledge
 from tune_headroom.core.ledger import Lease, Node, Ticket
 from tune_headroom.core.policy import Policy
 from tune_headroom.core.pool import Pool
-from tune_headroom.core.pressure import SUSPENSION_S
+from tune_headroom.core.pressure import BRIEF_HOLD_S
 from tune_headroom.core.readings import Kind
 from tune_headroom.core.timeline import (
     COLUMNS,
@@ -28,7 +28,6 @@ WHOLE = 0.98
 """A claim on a whole pool leaves this much for what ended trials are slow to give back."""
 RELEASE_S = 0.3
 _LINGERING_S = 2.0
-_BRIEF_HOLD_S = 4 * SUSPENSION_S
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,8 +76,8 @@ class Outlook:
         self.foresees = self._column_s < math.inf
         """Something is known of when trials end."""
         worked = max((lease.worked for lease in node.leases.values()), default=0.0)
-        self.open_ended = not self.foresees and worked > _BRIEF_HOLD_S
-        """A wait could last hours, and a held trial gains a little each time it is let run."""
+        self.open_ended = not self.foresees and worked > BRIEF_HOLD_S
+        """A wait could last hours."""
         self.releasing = False
         """Trials that have just ended are giving memory back."""
         lone = not any(lease.go for lease in node.leases.values())
@@ -117,7 +116,8 @@ class Outlook:
 
         Where the guard can hold a trial, it may also wait for what those ahead of it give back.
         """
-        trust = self._policy.trust if pool.policy.guarded and not self.open_ended else 0.0
+        wary = self.open_ended or self._knowledge.sizers[pool.kind].wary
+        trust = self._policy.trust if pool.policy.guarded and not wary else 0.0
         kept = returned = 0.0
         for lease in sorted(running, key=lambda lease: _turn(lease, pool.kind)):
             kept = max(kept, lease.doubts.get(pool.kind, 0) - trust * returned)

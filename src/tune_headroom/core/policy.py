@@ -60,6 +60,8 @@ class Policy:
     most_waiting: int = 3
     reused_share: float = 0.85
     """For short trials, reused actors are as many as would fill this share at the mean size."""
+    wary_risk: float = 0.2
+    """The most risk taken where long trials grow late, so that an eviction would cost hours."""
     trust: float = 0.5
     """The share of what earlier trials will give back that a trial's doubt may count on."""
     pace: float = 1.05

@@ -9,6 +9,8 @@ from tune_headroom.units import MiB, format_bytes
 
 SUSPENSION_S = 8.0
 """Ray takes a worker for dead that is silent much longer, so each then gets a moment to run."""
+BRIEF_HOLD_S = 4 * SUSPENSION_S
+"""A held trial gains a little in each such moment, so a much longer hold is not safe."""
 _REACTION_S = 0.06
 """From one look at the memory until a signal sent after the next has taken effect."""
 _SHORTEST_HOLD_S = 0.2

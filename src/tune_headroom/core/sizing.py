@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from tune_headroom.core.ledger import Lease, Ticket
 from tune_headroom.core.policy import Policy
+from tune_headroom.core.pressure import BRIEF_HOLD_S
 from tune_headroom.core.readings import Kind
 from tune_headroom.estimate import LearnedEstimator, Settings
 from tune_headroom.estimate.growth import GrowthModel, Trace
@@ -30,6 +31,8 @@ class Sizer:
         self.kind = kind
         self.estimator = LearnedEstimator()
         self.growth = GrowthModel()
+        self.wary = False
+        """Trials are long and reach their peak late."""
         self.mean_waiting = 0
         """The mean size of the trials that wait."""
         self._policy = policy
@@ -63,6 +66,7 @@ class Sizer:
         missing = [ticket for ticket in tickets if ticket.trial not in self._sizes]
         estimates = self.estimator.predict_many([t.trial for t in missing]) if missing else []
         self._version = self.estimator.version
+        risk = min(self._pool_policy.risk, self._policy.wary_risk if self.wary else 1.0)
         for ticket, estimate in zip(missing, estimates, strict=True):
             hint = ticket.hints.get(self.kind)
             if hint is not None and not self.estimator.evidence:
@@ -70,10 +74,16 @@ class Sizer:
             elif estimate is None:
                 self._sizes[ticket.trial] = None
             else:
-                upper = min(estimate.upper(self._pool_policy.risk), 2.0**62)
+                upper = min(estimate.upper(risk), 2.0**62)
                 worst = min(estimate.upper(self._pool_policy.worst_risk), 2.0**62)
                 expected = min(estimate.median, upper)
                 self._sizes[ticket.trial] = Size(int(expected), int(upper), int(worst))
+
+    def note_length(self, seconds: float | None) -> None:
+        wary = (seconds or 0) > BRIEF_HOLD_S and self.growth.is_late
+        if wary != self.wary:
+            self.wary = wary
+            self._sizes.clear()
 
     def survey(self, tickets: Sequence[Ticket]) -> None:
         sizes = [size.expected for ticket in tickets if (size := self.size(ticket))]

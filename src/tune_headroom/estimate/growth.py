@@ -107,6 +107,11 @@ class GrowthModel:
             self.shape = shares[-1 - len(shares) // 8]
             self._to_come.clear()
 
+    @property
+    def is_late(self) -> bool:
+        """Much of the growth comes after the first tenth of a trial."""
+        return bool(self.shape[STAGES // 10] < 0.8)
+
     def to_come(self, reports: int) -> tuple[float, float, float]:
         """Low, typical and high factors by which growth so far is still to be multiplied."""
         if not self._curves:
