@@ -75,11 +75,18 @@ class Round:
             self._let_go(lease, fit)
         elif book:
             self._note_wait(lease.ticket, lease.cards)
+            fit = fit or self._fit_without_juniors(lease)
         else:
             return False
         if fit is not None:
             self._outlook.book(fit, credit, self._outlook.until_gate(lease))
         return True
+
+    def _fit_without_juniors(self, lease: Lease) -> Fit | None:
+        """Later actors at their gates can be withdrawn, so they cannot cost a trial its turn."""
+        waiting = [a for a in self._node.leases.values() if not a.go and a.id >= lease.id]
+        credit = {p: sum(self._outlook.holding(a, p) for a in waiting) for p in lease.pools}
+        return self._outlook.find(lease.ticket, cards=lease.cards, credit=credit)
 
     def _serve_the_line(self, line: Iterable[Ticket]) -> bool:
         """Starts trials in order until one must wait. Tells if others may pass that one."""

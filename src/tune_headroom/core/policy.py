@@ -58,6 +58,7 @@ class Policy:
     cold_warm_share: float = 0.12
     """The same before any trial's length is known, when none can be started just in time."""
     most_waiting: int = 3
+    """How many actors may wait for no set time, once trials' lengths are known."""
     reused_share: float = 0.85
     """For short trials, reused actors are as many as would fill this share at the mean size."""
     wary_risk: float = 0.2

@@ -184,6 +184,7 @@ class Agent:
             worth=order.worth,
             at_gate=at_gate,
             started=attempt.started or actor.gate_open,
+            pausable=self._scenario.checkpoints and attempt.reports > 0,
         )
 
     def _apply(self, remedy: Remedy, actor: Actor) -> None:

@@ -1,0 +1,86 @@
+from tune_headroom.core.pressure import SUSPENSION_S, Guard, Occupant, Pressure
+from tune_headroom.units import MiB
+
+RESERVE = 200
+
+
+def trial(lease, used, claim=None, work=10.0, **more):
+    return Occupant(lease, used * MiB, (claim or used) * MiB, lease, work, **more)
+
+
+class Watch:
+    """Looks ten seconds apart unless told, so that no fall in memory counts as fast."""
+
+    def __init__(self):
+        self.guard, self.now = Guard(), 0.0
+
+    def look(self, free, *occupants, after=10.0, **more):
+        self.now += after
+        pressure = Pressure(free * MiB, RESERVE * MiB, **more)
+        return [(r.action, r.lease) for r in self.guard.decide(self.now, pressure, occupants)]
+
+
+def with_second_held():
+    watch = Watch()
+    watch.look(700, trial(1, 500, 1000), trial(2, 300, 1000))
+    remedies = watch.look(550, trial(1, 500, 1000), trial(2, 450, 1000))
+    assert remedies == [("hold", 2), ("suspend", 2)]
+    return watch
+
+
+def test_growth_with_room_for_all_is_left_alone():
+    watch = Watch()
+    watch.look(3000, trial(1, 500, 1000), trial(2, 300, 1000))
+    assert watch.look(2600, trial(1, 700, 1000), trial(2, 500, 1000)) == []
+
+
+def test_a_trial_that_does_not_grow_is_not_held():
+    watch = Watch()
+    watch.look(300, trial(1, 500, 1000), trial(2, 300, 1000))
+    assert watch.look(300, trial(1, 500, 1000), trial(2, 300, 1000)) == []
+
+
+def test_the_first_trial_can_always_finish():
+    watch = with_second_held()
+    assert watch.look(90, trial(1, 960, 1000), trial(2, 450, 1000), after=3) == []
+
+
+def test_release_needs_more_room_than_the_hold_did_so_nothing_flaps():
+    watch, both = with_second_held(), (trial(1, 500, 1000), trial(2, 450, 1000))
+    for free in (610, 590, 690, 590):
+        assert watch.look(free, *both, after=0.5) == []
+    assert watch.look(710, *both, after=0.5) == [("release", 2)]
+
+
+def test_a_suspension_expires_and_is_renewed_if_the_trial_grows_on():
+    watch, first = with_second_held(), trial(1, 500, 1000)
+    assert watch.look(550, first, trial(2, 450, 1000), after=SUSPENSION_S) == [("resume", 2)]
+    assert watch.look(510, first, trial(2, 490, 1000), after=0.1) == [("suspend", 2)]
+
+
+def test_the_victim_loses_least_work_per_byte():
+    occupants = trial(1, 1000, work=100), trial(2, 100, work=20), trial(3, 900, work=45)
+    assert Watch().look(-10, *occupants) == [("evict", 3)]
+
+
+def test_a_trial_that_was_evicted_before_is_spared():
+    occupants = trial(1, 1000, work=100), trial(2, 900, work=45, worth=4)
+    assert Watch().look(-10, *occupants) == [("evict", 1)]
+
+
+def test_a_saved_trial_is_paused_before_any_is_evicted():
+    occupants = trial(1, 1000, work=1), trial(2, 300, work=0, at_gate=True)
+    assert Watch().look(-10, *occupants) == [("pause", 2)]
+
+
+def test_nobody_is_evicted_for_memory_that_is_on_its_way_back():
+    back = {"returning": 500 * MiB, "dying": 500 * MiB}
+    assert Watch().look(-10, trial(1, 1000), trial(2, 900), **back) == []
+
+
+def test_waiting_actors_give_way_to_a_held_trial_one_at_a_time():
+    watch, both = with_second_held(), (trial(1, 500, 1000), trial(2, 450, 1000))
+    third, fourth = (trial(lease, 20, started=False) for lease in (3, 4))
+    assert watch.look(510, *both, third, fourth, after=1) == []
+    assert watch.look(510, *both, third, fourth, after=4) == [("pause", 4)]
+    assert watch.look(530, *both, third, after=1) == []

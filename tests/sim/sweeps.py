@@ -1,0 +1,27 @@
+"""Small scenarios, and what a run of one decided."""
+
+from tune_headroom.sim import Hardware, Headroom, Job, Scenario, Step
+from tune_headroom.units import MiB
+
+ROOM = 4000 * MiB
+
+
+def job(name, mib, *, shares=(1, 1, 1, 1), seconds=2.0, pool="host", hinted=False, **more):
+    steps = [Step(seconds, **{pool: int(mib * share * MiB)}) for share in shares]
+    hints = {pool: (mib + 110 * (pool == "host")) * MiB} if hinted else more.pop("hints", {})
+    return Job(name, {"mib": mib}, steps, hints=hints, **more)
+
+
+def jobs(sizes, **options):
+    return [job(f"t{index}", mib, **options) for index, mib in enumerate(sizes)]
+
+
+def run(trials, **options):
+    options.setdefault("nodes", [Hardware(ROOM, cores=8)])
+    driver = Headroom(Scenario(jobs=trials, **options))
+    driver.run()
+    return driver
+
+
+def decided(driver, action):
+    return [decision for _, decision in driver.log if decision.action == action]
