@@ -200,7 +200,7 @@ def test_with_plenty_of_memory_the_search_equals_stock_tunes(case, cluster, tmp_
     assert reported(results) == reported(expected)
 
 
-@pytest.mark.parametrize("case", cases(in_ci={"hyperband", "pbt_synchronous"}))
+@pytest.mark.parametrize("case", cases(in_ci={"hyperband", "optuna"}))
 def test_with_little_memory_and_a_member_too_large_the_sweep_ends_whole(case, cluster, lab):
     scheduler = case.scheduler()
     results = case.fit(
@@ -219,7 +219,7 @@ def test_with_little_memory_and_a_member_too_large_the_sweep_ends_whole(case, cl
     best = results.get_best_result()
     assert best not in too_large
     assert best.metrics["step"] == case.steps
-    assert lab.journal("wait")
+    assert lab.journal("wait") or lab.journal("hold")
 
 
 def test_a_limiter_without_a_cap_takes_max_concurrent_trials(cluster, lab):

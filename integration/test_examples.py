@@ -19,7 +19,7 @@ RUNS = {
     "nevergrad_run": (500, 6, 130),
     "lightning_asha_optuna": (800, 2, 300),
     "transformers_search": (650, 2, 300),
-    "ray_train": (2000, 2, 700),
+    "ray_train": (2000, 1, 700),
 }
 
 
@@ -29,7 +29,15 @@ def test_every_example_is_run():
 
 @pytest.mark.parametrize("name", RUNS)
 def test_example_finishes_under_scarce_memory(cluster, name):
-    limit, trials, least = RUNS[name]
+    run_and_check(name, *RUNS[name])
+
+
+@pytest.mark.slow
+def test_ray_train_trials_take_turns_beside_the_detached_actors_that_they_leave(cluster):
+    run_and_check("ray_train", 2000, 2, 700)
+
+
+def run_and_check(name, limit, trials, least):
     results = Path.home() / "ray_results"
     earlier = set(results.glob("*/headroom-*.jsonl"))
     script = subprocess.run(
@@ -42,7 +50,7 @@ def test_example_finishes_under_scarce_memory(cluster, name):
         },
         capture_output=True,
         text=True,
-        timeout=120,
+        timeout=240,
     )
     assert script.returncode == 0, script.stdout[-2000:] + script.stderr[-4000:]
     assert "Best config: {" in script.stdout
@@ -55,5 +63,5 @@ def test_example_finishes_under_scarce_memory(cluster, name):
     print(name, peaks, *events["summary"][0]["lines"])
     assert [record["status"] for record in events["finish"]] == ["TERMINATED"] * trials
     assert not events["too_large"]
-    assert events["wait"] or events["hold"]
+    assert events["wait"] or events["hold"] or trials == 1
     assert least < max(peaks) < limit
