@@ -9,6 +9,7 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -74,8 +75,11 @@ def autoscaling(folder, **worker_types):
     # The cluster's token goes into the tests' temporary home folder.
     auth = _TestClusterAuthMode(enable_token_auth=True)
     auth.apply(None)
+    # Or `ray start` leaves its address where every later `ray.init()` finds it.
+    scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
     environment = {
         **os.environ,
+        "RAY_TMPDIR": scratch.name,
         "RAY_FAKE_CLUSTER": "1",
         "RAY_enable_autoscaler_v2": "1",
         "RAY_CLOUD_INSTANCE_ID": FAKE_HEAD_NODE_ID,
@@ -106,3 +110,4 @@ def autoscaling(folder, **worker_types):
                     member.kill()
         process.wait()
         auth.restore()
+        scratch.cleanup()

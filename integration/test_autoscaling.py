@@ -18,7 +18,9 @@ def workers():
     return [node for node in ray.nodes() if node["Resources"].get("CPU")]
 
 
-def test_a_cluster_grows_from_zero_then_for_memory_and_gives_an_idle_node_back(lab):
+def test_a_cluster_grows_from_zero_then_for_memory_and_gives_an_idle_node_back(lab, monkeypatch):
+    monkeypatch.setattr("tune_headroom.tune.scaling._IDLE_S", 2)
+
     def trial(config):
         """The first to start lasts until some node has been taken back."""
         trainables.log(config, "start", node=ray.get_runtime_context().get_node_id())

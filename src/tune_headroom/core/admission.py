@@ -65,6 +65,9 @@ class Round:
             return
         if self._serve_the_line(t for t in queue if t.lease is None and not claimed(t)):
             self._backfill(queue)
+        elif node.next_in_line is None:
+            # A trial that is next in line elsewhere need not wait there if it fits here.
+            self._backfill([ticket for ticket in queue if claimed(ticket)])
         self._clear_the_way()
 
     def _place_started(self, lease: Lease, *, book: bool) -> bool:

@@ -164,10 +164,12 @@ class Scaling:
         leases = list(planner.leases())
         unplaced = self._insides.unplaced()
         waiting = [ticket for ticket in queued if now - ticket.queued_at >= _WAITED_S]
+        # A trial at its gate stays on its node, so it only stands for one not yet drawn.
+        more_to_come = self._insides.undrawn > 0
         waiting += [
             lease.ticket
             for lease in leases
-            if (not lease.go or lease.ticket.trial in unplaced)
+            if ((more_to_come and not lease.go) or lease.ticket.trial in unplaced)
             and now - lease.created_at >= _STUCK_S
         ]
         most = max(_FEWEST_SHOWN, len(leases))
