@@ -46,7 +46,7 @@ def sweep(folder):
             time.sleep(1)
             tune.report({"loss": 0})
 
-    ray.init(num_cpus=TRIALS, include_dashboard=False, object_store_memory=200 * MiB)
+    ray.init("local", num_cpus=TRIALS, include_dashboard=False, object_store_memory=200 * MiB)
     threading.Thread(target=measure, args=[folder], daemon=True).start()
     tune.Tuner(
         idle,

@@ -30,7 +30,7 @@ def used_and_total() -> tuple[int, int]:
 def start_ray(**options: Any) -> None:
     # Tune's actors cannot use prestarted workers, which would only blur what idle means.
     os.environ.update(RAY_enable_worker_prestart="0", RAY_prestart_worker_first_driver="0")
-    ray.init(include_dashboard=False, object_store_memory=100 * MiB, **options)
+    ray.init("local", include_dashboard=False, object_store_memory=100 * MiB, **options)
 
 
 def start_scarce_ray(*, room: int, ray_footprint: int, **options: Any) -> int:

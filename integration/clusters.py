@@ -49,7 +49,7 @@ class Clusters:
         self._environment = mock.patch.dict(os.environ, env)
         self._environment.start()
         options = {"object_store_memory": 200 * MiB, "include_dashboard": False, **options}
-        ray.init(num_cpus=cpus, **options)
+        ray.init(address="local", num_cpus=cpus, **options)
         self._spec, self._cluster = spec, Cluster(kill_line)
         return self._cluster
 

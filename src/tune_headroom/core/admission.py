@@ -193,7 +193,9 @@ class Round:
         )
 
     def _spares_for(self, ticket: Ticket) -> list[Spare]:
-        return [spare for spare in self._node.spares.values() if spare.demand == ticket.demand]
+        """None after a memory failure: what an actor has kept must not count against the retry."""
+        spares = () if ticket.record.failures else self._node.spares.values()
+        return [spare for spare in spares if spare.demand == ticket.demand]
 
     def _start(self, ticket: Ticket, *, in_line: bool) -> bool:
         node, outlook = self._node, self._outlook

@@ -96,6 +96,7 @@ class Outlook:
             _, ended_at = node.ended.get(worker, ("", -math.inf))
             fresh = self._now - ended_at < _LINGERING_S
             self.releasing |= fresh
+            timeline.lingering += 0 if fresh else count
             timeline.take(flat(count, min(self._columns(0), COLUMNS - 1) if fresh else COLUMNS))
         for worker in node.spares:
             timeline.take(flat(node.used_by(worker, pool)))
@@ -166,7 +167,11 @@ class Outlook:
         base = self._knowledge.timer.base if pool.kind == "host" else 0
         claim = max(sizer.claim(ticket, usable), base)
         larger_exists = self._largest[pool.kind] > 1.05 * pool.capacity
-        if claim < usable * WHOLE or not (larger_exists or pool.crowded):
+        lingering = self.timelines[pool].lingering
+        # What ended trials left may stay for good, so a trial that could fit beside it tries to.
+        blocked = self._impatient and lingering > usable * (1 - WHOLE)
+        usable -= lingering if blocked else 0
+        if claim < usable * WHOLE or not (larger_exists or blocked or pool.crowded):
             return min(claim, int(usable * WHOLE)) if usable > 0 else None
         size = sizer.size(ticket)
         guess = base if self._impatient else max(base, pool.capacity // 4)

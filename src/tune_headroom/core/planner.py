@@ -190,7 +190,7 @@ class Planner:
     # Decisions
 
     def plan(self, now: float) -> list[Decision]:
-        if self._active_at is None or any(node.leases for node in self.nodes.values()):
+        if self._active_at is None or any(lease.go for lease in self.leases()):
             self._active_at = now
         dirty, self._dirty = self._dirty, {}
         largest = self.largest() if dirty else {}

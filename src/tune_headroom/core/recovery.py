@@ -60,9 +60,9 @@ def judge(
     if alone and lease.phase != "starting":
         # A failure far below the limit may be someone else's doing that no reading caught.
         proven = floor >= 0.75 * pool.room or kind in record.alone
-        if had_it_all and proven and largest[kind] <= 1.05 * pool.capacity:
+        if had_it_all and proven and not lease.reused and largest[kind] <= 1.05 * pool.capacity:
             return Decision("too_large", ticket.trial, _too_large(pool, floor), floor, pool.id)
-        if proven:
+        if proven and not lease.reused:
             record.floors[kind] = floor = max(floor, pool.recent_room)
 
     trace = lease.traces.get(kind)

@@ -46,6 +46,8 @@ class Timeline:
     def __init__(self, usable: int) -> None:
         self.usable = usable
         self.free = flat(usable)
+        self.lingering = 0
+        """Bytes that ended trials have not given back."""
         self.kept = 0
         """Bytes set aside for doubts, and not counted as free."""
 

@@ -35,14 +35,19 @@ class Host:
         self._scanned_at = -math.inf
 
     def read(
-        self, now: float, ours: int, trees: ProcessTrees, others: Sequence[Notice]
+        self,
+        now: float,
+        ours: int,
+        trees: ProcessTrees,
+        others: Sequence[Notice],
+        shared: Collection[int] = (),
     ) -> PoolReading:
         ceilings = self.probe.ceilings()
         tightest = min(ceilings, key=lambda ceiling: ceiling.free)
         if now - self._scanned_at >= _SCAN_EVERY_S:
             self._scanned_at = now
             whole_machine = _spans_machine(tightest, ceilings[0])
-            self._scan(now, trees.all_pids(), others, whole_machine=whole_machine)
+            self._scan(now, {*trees.all_pids(), *shared}, others, whole_machine=whole_machine)
         cap = self._rule.limit_bytes(self.probe.total())
         staying = ours - trees.exiting()
         room = tightest.free + staying

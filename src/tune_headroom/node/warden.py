@@ -108,7 +108,10 @@ class Warden:
             if worker.slot is not None:
                 self._follow(worker, worker.slot, now)
         ours = sum(worker.used[host] for worker in self._workers)
-        self._pools = [self._host.read(now, ours, self._workers.trees, self._others), *cards]
+        self._pools = [
+            self._host.read(now, ours, self._workers.trees, self._others, self._workers.shared),
+            *cards,
+        ]
         for pool in self._pools:
             room, headroom = self._least.get(pool.id, (pool.room, pool.headroom))
             self._least[pool.id] = (min(room, pool.room), min(headroom, pool.headroom))

@@ -14,6 +14,7 @@ from tune_headroom.probes.tagged import TaggedWorkers
 
 _SEARCH_EVERY_S = 0.5
 _SEARCH_WHILE_STARTING_S = 0.04
+_SHARED_AFTER_S = 3.0
 
 
 @dataclass(eq=False)
@@ -53,6 +54,8 @@ class Worker:
 class Workers:
     def __init__(self, sweep: str, directory: Path, raylet: int) -> None:
         self.trees = ProcessTrees()
+        self.shared: set[int] = set()
+        self._raylet = raylet
         self._prefix = f"{sweep}/"
         self._directory = directory
         self._tagged = TaggedWorkers(raylet, WORKER_VARIABLE)
@@ -67,13 +70,24 @@ class Workers:
         awaited = any(w not in self._workers or self._workers[w].slot is None for w in expected)
         if now - self._searched_at >= (_SEARCH_WHILE_STARTING_S if awaited else _SEARCH_EVERY_S):
             self._searched_at = now
+            self.shared = set(filter(psutil.pid_exists, self.shared))
             self._search(now)
         self.trees.refresh(now)
         for worker in self:
             worker.alive = self.trees.root_alive(worker.key)
+            if not worker.alive and now - (worker.ended_at or now) > _SHARED_AFTER_S:
+                self._disown_shared(worker)
             worker.used[host] = self.trees.footprint(worker.key)
             if self.trees.empty(worker.key) and worker.id not in expected:
                 self._forget(worker)
+
+    def _disown_shared(self, worker: Worker) -> None:
+        """Ray workers that outlive their trial, such as Ray Train's helpers, serve the cluster."""
+        for process in self.trees.members(worker.key):
+            with suppress(psutil.Error):
+                if process.ppid() == self._raylet:
+                    self.trees.detach(worker.key, process.pid)
+                    self.shared.add(process.pid)
 
     def _search(self, now: float) -> None:
         for pid, tag in self._tagged.newcomers(now):
