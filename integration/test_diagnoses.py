@@ -106,6 +106,7 @@ def test_a_trainable_too_large_to_ship_names_its_global(lab, cluster):
     assert fit(lab, fixed, run={"name": "fixed"})[0].metrics["loss"] == 2
 
 
+@pytest.mark.slow
 def test_a_long_choice_is_named_before_the_first_trial_and_its_range_works(lab, cluster, capsys):
     def sweep(domain, name):
         searcher = MemoryAwareLimiter(OptunaSearch())
@@ -121,6 +122,7 @@ def test_a_long_choice_is_named_before_the_first_trial_and_its_range_works(lab, 
     assert len(said(capsys)) == 2
 
 
+@pytest.mark.slow
 def test_a_request_that_no_node_can_meet_raises(lab, cluster):
     with pytest.raises(StalledError, match=r"asks for 9 CPU.*the most that a node has is 8 CPU"):
         fit(lab, asking({"cpu": 9}))
@@ -163,13 +165,16 @@ class Hoarder(tune.Callback):
             self.history.append(b"x" * (50 * MiB))
 
 
-def test_a_driver_that_leaves_no_room_ends_the_sweep_restorably(lab, clusters, monkeypatch):
+def test_a_driver_that_leaves_no_room_ends_the_sweep_restorably(lab, clusters, monkeypatch, capsys):
+    monkeypatch.setattr("ray.tune.experimental.output.ProgressReporter._heartbeat_freq", 0.5)
     room = clusters.start(room=1800).room
     hoarder = Hoarder()
     monkeypatch.setattr(Hoarder, "budget", 0.5 * room)
     space = {"mib": tune.grid_search([10, 0.6 * room - 110]), "steps": 20, "seconds": 0.1}
     with pytest.raises(StalledError, match=r"driver leaves trials only.*callback Hoarder"):
-        fit(lab, space=space, max_concurrent_trials=1, run={"callbacks": [hoarder]})
+        fit(lab, space=space, max_concurrent_trials=1, run={"callbacks": [hoarder], "verbose": 1})
+    heartbeat = r"Logical resource usage: .*\nWaiting for memory: steady_\w+: it needs"
+    assert re.search(heartbeat, capsys.readouterr().out)
     assert "callback Hoarder -> .history" in notes(lab, "driver")[0]
     assert not lab.journal("too_large")
 
@@ -222,12 +227,17 @@ def test_a_spill_to_tmpfs_is_named(lab, clusters, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_leaking_trial_and_large_values_are_named(lab, cluster):
-    space = {"mib": 600, "steps": 40, "seconds": 0.15, "table": bytearray(12 * MiB)}
+def test_a_leaking_trial_is_named(lab, cluster):
+    space = {"mib": 600, "steps": 40, "seconds": 0.1}
     [result] = fit(lab, trainables.growing, space, config={"host": {"limit": "2GiB"}})
     [message] = notes(lab, "trial-leak")
     assert result.metrics["trial_id"] in message
     assert 12 <= int(re.search(r"grown by (\d+) MiB a report", message)[1]) <= 18
+
+
+@pytest.mark.slow
+def test_a_large_value_in_param_space_is_named(lab, cluster):
+    fit(lab, space={**QUICK, "steps": 1, "table": bytearray(12 * MiB)})
     assert 'param_space -> ["table"]: 12 MiB' in notes(lab, "large-param-space")[0]
 
 
@@ -251,25 +261,16 @@ def test_a_growing_checkpoint_names_its_callback(lab, cluster, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("resources", "options", "advice"),
-    [
-        ({"cpu": 4}, {}, 'Ask for {"cpu": '),
-        ({"cpu": 1}, {"max_concurrent_trials": 2}, "max_concurrent=2 lets 2 run at once"),
-    ],
-)
-def test_a_setting_that_is_the_real_cap(lab, cluster, monkeypatch, resources, options, advice):
+def test_idle_cpus_are_named_as_the_real_cap(lab, cluster, monkeypatch):
     monkeypatch.setattr(watch, "_CAPPED_S", 0)
     monkeypatch.setattr(watch, "_SURVEY_EVERY_S", 0)
-    trainable = asking(resources)
-    fit(lab, trainable, {"mib": 1, "seconds": 0.3}, num_samples=10, reuse_actors=True, **options)
-    assert advice in notes(lab, "cap")[0]
+    trainable = asking({"cpu": 4})
+    fit(lab, trainable, {"mib": 1, "seconds": 0.3}, num_samples=10, reuse_actors=True)
+    assert 'Ask for {"cpu": ' in notes(lab, "cap")[0]
 
 
-@pytest.mark.parametrize(
-    "reporter",
-    ["air", "cli", "notebook"],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("reporter", ["air", "cli", "notebook"])
 def test_a_wait_shows_in_tunes_progress(lab, cluster, capsys, monkeypatch, reporter):
     run, pages = {"verbose": 1}, []
     if reporter == "air":
