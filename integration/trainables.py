@@ -145,7 +145,9 @@ def on_card(config):
         config,
         "start",
         card=os.environ.get("CUDA_VISIBLE_DEVICES"),
-        env=dict(item for item in os.environ.items() if item[0].startswith(("TF_", "XLA_"))),
+        env=dict(
+            item for item in os.environ.items() if item[0].startswith(("TF_FORCE", "XLA_PYTHON"))
+        ),
     )
     with cuda.allocate(config["gib"] * 1024 * MiB):
         for _, metrics in steps(config):

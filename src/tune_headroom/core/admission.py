@@ -262,11 +262,6 @@ class Round:
                 return False
             if pool.rebound and any(lease.go for lease in sharing) and claim > pool.usable():
                 return False
-            if pool.reading.solo_start and any(
-                lease.go and not lease.reports and not lease.most_charged.get(pool.kind)
-                for lease in sharing
-            ):
-                return False
         return True
 
     def _lease(self, ticket: Ticket, fit: Fit, spare: Spare | None) -> Lease:

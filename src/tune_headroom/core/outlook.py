@@ -92,12 +92,18 @@ class Outlook:
 
     def _charge(self, pool: Pool, timeline: Timeline) -> None:
         node = self._node
+        fresh = 0
         for worker, count in node.leftovers(pool).items():
             _, ended_at = node.ended.get(worker, ("", -math.inf))
-            fresh = self._now - ended_at < _LINGERING_S
-            self.releasing |= fresh
-            timeline.lingering += 0 if fresh else count
-            timeline.take(flat(count, min(self._columns(0), COLUMNS - 1) if fresh else COLUMNS))
+            if self._now - ended_at < _LINGERING_S:
+                fresh += count
+            else:
+                timeline.lingering += count
+        self.releasing |= fresh > 0
+        # Where earlier trials have been slow to give memory back, the latest will be too.
+        slow = timeline.lingering > timeline.usable * (1 - WHOLE)
+        timeline.take(flat(timeline.lingering))
+        timeline.take(flat(fresh, COLUMNS if slow else min(self._columns(0), COLUMNS - 1)))
         for worker in node.spares:
             timeline.take(flat(node.used_by(worker, pool)))
         running = []

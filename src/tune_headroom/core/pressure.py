@@ -96,7 +96,9 @@ class Guard:
 
         remedies = self._hold(now, pressure, order, growing, falling, hold_first=waiting)
         leader_grows = bool(order) and order[0].lease in growing and not waiting
-        outsider_grows = falling > noise and not growing
+        outsider_grows = (
+            falling > noise and not growing and pressure.headroom < pressure.reserve // 8
+        )
         if pressure.headroom < 0 or (at_line and (leader_grows or outsider_grows)):
             spared = order[0].lease if leader_grows and len(occupants) > 1 else None
             short = line - pressure.headroom - pressure.dying

@@ -39,7 +39,8 @@ class Gatekeeper:
         self.count_gpu()
         slot.position = Position.NOT_READY
         slot.started_at = slot.gate_seconds = slot.gate_since = 0.0
-        slot.saved_at, slot.is_saved, slot.pausable = -1.0, False, False
+        slot.saved_at = -1.0
+        slot.is_saved = slot.pausable = slot.reported = False
         slot.lease = lease
         slot.position = Position.BEFORE_START
         while wait and not (slot.gate_for == lease and self._is_open()):
@@ -86,6 +87,7 @@ class Gatekeeper:
             slot.position, slot.gate_since, slot.is_saved = Position.WORKING, 0.0, False
 
     def at_report(self) -> None:
+        self.slot.reported = True
         if time.monotonic() - self._counted_at < _COUNT_EVERY_S / 10:
             return
         use = self.count_gpu()

@@ -40,6 +40,7 @@ class Slot(ctypes.Structure):
         ("gate_since", ctypes.c_double),
         ("saved_at", ctypes.c_double),  # Working seconds at its last usable checkpoint, or -1.
         ("is_saved", ctypes.c_int64),  # It has done no work since.
+        ("reported", ctypes.c_int64),
         ("pausable", ctypes.c_int64),  # It is expected to have a checkpoint at its next report.
         ("epoch", ctypes.c_int64),  # Raised to have the peaks begin again.
         ("gpu_held", ctypes.c_int64),  # By its frameworks' own count, or -1.

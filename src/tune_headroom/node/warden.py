@@ -3,7 +3,7 @@
 import os
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from tune_headroom.config.sizes import PoolRule
@@ -91,22 +91,28 @@ class Warden:
             return QUICK_S / 4
         host = self._pools[0]
         fastest = _GROWTH_PER_CORE * self._cores if leased else _GROWTH_PER_CORE
-        young = now - self._granted_at < 1.0 or any(
-            order.go and not (lease in leased and leased[lease].granted)
-            for lease, order in orders.leases.items()
-        )
         until_line = (self._host.headroom - host.reserve) / fastest / 2
-        return QUICK_S if young else min(max(until_line, QUICK_S), CALM_S)
+        return QUICK_S if self._is_granting(now, orders) else min(max(until_line, QUICK_S), CALM_S)
+
+    def _is_granting(self, now: float, orders: Orders) -> bool:
+        """Whether a trial is about to be let run, or has just been."""
+        granted = {worker.lease for worker in self._workers if worker.granted}
+        due = any(order.go and lease not in granted for lease, order in orders.leases.items())
+        return due or now - self._granted_at < 1.0
 
     def _measure(self, now: float, orders: Orders) -> None:
         host = self._host.id
         self._workers.refresh(now, {order.worker for order in orders.leases.values()}, host)
         cards = self._pools[1:]
-        if now - self._cards_at >= _CARDS_EVERY_S:
+        slots = {worker: worker.slot for worker in self._workers if worker.slot is not None}
+        arrived = [w for w, slot in slots.items() if slot.position and slot.gate_for != slot.lease]
+        # What one trial has freed must be seen apart from what the next one takes.
+        if arrived or self._is_granting(now, orders) or now - self._cards_at >= _CARDS_EVERY_S:
             self._cards_at, cards = now, self._cards.read(now, self._workers)
-        for worker in self._workers:
-            if worker.slot is not None:
-                self._follow(worker, worker.slot, now)
+        for worker, slot in slots.items():
+            if worker in arrived:
+                self._receive(worker, slot)
+            self._follow(worker, slot, now)
         ours = sum(worker.used[host] for worker in self._workers)
         self._pools = [
             self._host.read(now, ours, self._workers.trees, self._others, self._workers.shared),
@@ -116,19 +122,19 @@ class Warden:
             room, headroom = self._least.get(pool.id, (pool.room, pool.headroom))
             self._least[pool.id] = (min(room, pool.room), min(headroom, pool.headroom))
 
+    def _receive(self, worker: Worker, slot: Slot) -> None:
+        """An actor has come to its gate with a new lease."""
+        slot.gate = Gate.CLOSED if self._brief.enforce else Gate.OPEN
+        slot.suspended_seconds, slot.host_peak, slot.gpu_peak = 0.0, 0, 0
+        slot.host_base = worker.used[self._host.id]
+        slot.gate_for = slot.lease
+        worker.granted, worker.peak, worker.at_gate = False, {}, dict(worker.used)
+
     def _follow(self, worker: Worker, slot: Slot, now: float) -> None:
         host = self._host.id
         slot.heartbeat = now
-        if slot.position == Position.NOT_READY:
+        if slot.position == Position.NOT_READY or slot.gate_for != slot.lease:
             return
-        if slot.gate_for != slot.lease:
-            slot.gate, slot.suspended_seconds = Gate.CLOSED, 0.0
-            slot.host_peak = slot.gpu_peak = 0
-            slot.host_base = worker.used[host]
-            slot.gate_for = slot.lease
-            worker.granted, worker.peak, worker.floor = False, {}, sum(worker.used.values())
-            if not self._brief.enforce:
-                slot.gate = Gate.OPEN
         worker.lease, worker.base = slot.lease, slot.host_base
         if slot.position != Position.BEFORE_START and not worker.granted:
             # An earlier agent granted it, or none was asked.
@@ -180,10 +186,17 @@ class Warden:
                 for lease in grants.grant(orders.leases, pools, running, gated):
                     worker = leased[lease]
                     assert worker.slot is not None
+                    if self._would_be_confused(worker, leased.values()):
+                        continue
                     worker.granted, worker.slot.gate, self._granted_at = True, Gate.OPEN, now
                 self._post(orders, leased)
         except TimeoutError:
             return
+
+    def _would_be_confused(self, worker: Worker, others: Iterable[Worker]) -> bool:
+        """Where only a card's total can be read, two first allocations cannot be told apart."""
+        cards = [p.id for p in self._pools if p.solo_start and p.id in (worker.cards or ())]
+        return any(other.is_yet_to_touch(card) for other in others for card in cards)
 
     def _on_its_cards(self, worker: Worker) -> bool:
         assert self.orders is not None and worker.slot is not None
@@ -311,7 +324,7 @@ class Warden:
             dict(worker.used),
             self._peaks(worker),
             worker.base,
-            worker.floor,
+            sum(worker.at_gate.values()),
             slot.worked(worker.suspended_at or now) if slot else 0.0,
             worker.held,
             worker.cards,

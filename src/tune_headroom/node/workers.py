@@ -29,7 +29,7 @@ class Worker:
     used: dict[str, int] = field(default_factory=dict)
     peak: dict[str, int] = field(default_factory=dict)
     base: int = 0
-    floor: int = 0
+    at_gate: dict[str, int] = field(default_factory=dict)
     cards: tuple[str, ...] | None = None
     granted: bool = False
     held: bool = False
@@ -45,10 +45,16 @@ class Worker:
     def phase(self) -> Phase:
         if not self.alive:
             return "gone"
-        if self.slot is None or self.slot.position == Position.NOT_READY:
+        if self.slot is None or not self.slot.position or self.slot.gate_for != self.slot.lease:
             return "starting"
         waiting = self.slot.position == Position.BEFORE_START and not self.granted
         return "gated" if waiting else "running"
+
+    def is_yet_to_touch(self, card: str) -> bool:
+        """It runs, but has neither taken memory on the card nor reported."""
+        if not self.granted or self.slot is None or card not in (self.cards or ()):
+            return False
+        return not self.slot.reported and self.used.get(card, 0) <= self.at_gate.get(card, 0)
 
 
 class Workers:

@@ -2,10 +2,12 @@
 
 import math
 import os
+import threading
 import time
 import uuid
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any, TypeVar
 
 from ray.tune.experiment import Trial
@@ -56,6 +58,8 @@ class Sweep:
         self.enforce = config.mode == "enforce"
         self.planner = Planner(reorder=setting.reorder, reuse=setting.reuse, enforce=self.enforce)
         self._began = self._ticked_at = time.monotonic()
+        # The first estimate needs SciPy, whose import would hold up Tune's loop just then.
+        threading.Thread(target=import_module, args=["scipy.special"], daemon=True).start()
         if config.warm_start is not None:
             self._learn_from("earlier/", journal.read(config.warm_start))
         if setting.restored and journal.find(setting.folder, setting.filesystem)[1]:

@@ -72,7 +72,7 @@ class Launcher:
         gpus = self.pass_for(launch.trial, launch.memo).gpus
         return (
             bool(lease.cards)
-            and gpus == lease.ticket.demand.gpus
+            and 0 < gpus == lease.ticket.demand.gpus
             and (0 < len(lease.cards) < lease.node.resources.get("GPU", 0))
         )
 
