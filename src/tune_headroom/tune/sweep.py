@@ -2,7 +2,6 @@
 
 import math
 import os
-import threading
 import time
 import uuid
 from collections.abc import Callable, Iterable, Mapping
@@ -58,8 +57,6 @@ class Sweep:
         self.enforce = config.mode == "enforce"
         self.planner = Planner(reorder=setting.reorder, reuse=setting.reuse, enforce=self.enforce)
         self._began = self._ticked_at = time.monotonic()
-        # The first estimate needs SciPy, whose import would hold up Tune's loop just then.
-        threading.Thread(target=import_module, args=["scipy.special"], daemon=True).start()
         if config.warm_start is not None:
             self._learn_from("earlier/", journal.read(config.warm_start))
         if setting.restored and journal.find(setting.folder, setting.filesystem)[1]:
@@ -141,6 +138,9 @@ class Sweep:
             self._sharing_variables(min(gpus - {0}, default=0), post)
             self.narrator.open(self.planner.nodes.values(), with_cards=any(gpus))
         self.watch.read(post, reading)
+        if node.workers:
+            # The first estimate needs SciPy. While the first actors start, its import is free.
+            import_module("scipy.special")
 
     def _tell(self, decision: Decision) -> None:
         lease, more = self.lease(decision.trial), {}
