@@ -3,6 +3,9 @@
 import itertools
 
 from tests.sim.sweeps import ROOM, decided, job, jobs, run
+from tune_headroom.core.ledger import Demand
+from tune_headroom.core.planner import Planner
+from tune_headroom.core.readings import NodeReading, PoolReading, WorkerReading
 from tune_headroom.sim import Hardware, Outsider
 from tune_headroom.units import MiB
 
@@ -76,3 +79,17 @@ def test_a_trial_too_large_for_the_node_is_reported_and_the_rest_finish():
 def test_short_trials_reuse_their_actors():
     starts = decided(run(jobs([300, 900] * 12, seconds=0.3), reuse=True), "start")
     assert sum("reused" in start.reason for start in starts) >= 14
+
+
+def test_an_idle_actor_gives_way_to_a_held_trial_though_nothing_waits():
+    planner = Planner(reuse=True)
+    host = PoolReading("host", "host", "host memory", ROOM, "RAM", ROOM, 0, 0)
+    planner.read("n", {"CPU": 2}, NodeReading((host,), {}), 0.0)
+    tickets = [planner.enqueue(trial, {}, Demand(), 0.0) for trial in "ab"]
+    planner.plan(0.0)
+    ended, growing = (ticket.lease for ticket in tickets)
+    planner.end(ended, 1.0)
+    assert planner.keep_actor(ended)
+    held = WorkerReading(growing.id, "running", {"host": ROOM}, held=True)
+    planner.read("n", {"CPU": 2}, NodeReading((host,), {growing.worker: held}), 2.0)
+    assert [(d.action, d.worker) for d in planner.plan(2.0)] == [("retire", ended.worker)]

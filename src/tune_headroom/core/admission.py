@@ -58,10 +58,7 @@ class Round:
         unplaced = [a for a in waiting if not self._place_started(a, book=a is waiting[0])]
         for lease in unplaced:
             self._place_started(lease, book=True)
-        held = next((lease for lease in node.leases.values() if lease.held), None)
-        while held is not None and node.spares:
-            self._retire_one(held.ticket)
-        if held or any("host" in lease.alone for lease in node.leases.values()):
+        if any(lease.held or "host" in lease.alone for lease in node.leases.values()):
             return
         if self._serve_the_line(t for t in queue if t.lease is None and not claimed(t)):
             self._backfill(queue)

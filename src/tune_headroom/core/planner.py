@@ -195,10 +195,24 @@ class Planner:
         dirty, self._dirty = self._dirty, {}
         largest = self.largest() if dirty else {}
         for node in (self.nodes[node_id] for node_id in dirty):
+            self._make_way_for_held(node, now)
             if now - node.read_at <= FRESH_S:
                 self._plan_node(node, largest, now)
         decisions, self._pending = self._pending, []
         return decisions
+
+    def _make_way_for_held(self, node: Node, now: float) -> None:
+        """The guard counts on idle actors' memory, and holds a trial until it is back."""
+        held = next((lease for lease in node.leases.values() if lease.held), None)
+        if held is None:
+            return
+        reason = f"its idle actor is in the way of {held.ticket.trial}"
+        for worker, spare in list(node.spares.items()):
+            size = node.used_by(worker, node.host)
+            self._pending.append(
+                Decision("retire", spare.trial, reason, size, node.host.id, worker)
+            )
+            self.drop_actor(worker, now)
 
     def _plan_node(self, node: Node, largest: Mapping[Kind, int], now: float) -> None:
         at_gate = any(not lease.go for lease in node.leases.values())
