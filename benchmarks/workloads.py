@@ -178,9 +178,9 @@ WORKLOADS = {
         ),
         Workload(
             name="gpu-mixed",
-            trials=22,
+            trials=48,
             space=_MODEL,
-            steps=lambda config: [Step(0.8, _model_mib(config, 200))] * 10,
+            steps=lambda config: [Step(1.2, _model_mib(config, 200))] * 10,
             room_mib=8192,
             pool="gpu",
             process_mib=300,  # The CUDA context.

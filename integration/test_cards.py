@@ -47,10 +47,13 @@ def user_b(lab, limiter, trials=32, **options):
 )
 def test_fractional_trials_of_mixed_sizes_all_finish(lab, with_cards, reuse, switches):
     cards = with_cards([8], release_lag=0.2, **switches)
-    assert finished(user_b(lab, MemoryAwareLimiter, reuse_actors=reuse), 5) == 32
+    results = user_b(lab, MemoryAwareLimiter, reuse_actors=reuse)
+    assert finished(results, 5) == 32
+    print(lab.repeated_steps, "steps repeated;", cards.failures, "allocations failed")
     assert lab.repeated_steps < 0.03 * 32 * 5
     assert lab.most_at_once >= 3
     assert cards.peak() > 6 * GiB
+    assert all(0.35 * GiB < r.metrics["headroom"]["gpu_peak"] for r in results if not switches)
 
 
 def test_stock_tune_loses_some_of_them(lab, with_cards):

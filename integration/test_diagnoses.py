@@ -28,7 +28,7 @@ from tune_headroom.tune import watch
 from tune_headroom.units import GiB, MiB
 
 QUICK = {"mib": 1, "seconds": 0.05}
-FIGURES = ("headroom/host_peak", "headroom/gpu_peak", "headroom/waited_s")
+FIGURES = ("headroom/host_peak", "headroom/waited_s")
 
 
 def fit(lab, trainable=trainables.steady, space=QUICK, config=None, **options):

@@ -218,6 +218,8 @@ class Planner:
         at_gate = any(not lease.go for lease in node.leases.values())
         queue = self._ordered() if node.busy_until <= now else []
         blind = self.cautious or not self._enforce
+        if not (blind or self._queue or node.leases) and node.busy_until <= now:
+            self._call_over(node, largest, now)
         demands = {ticket.demand for ticket in queue} if blind or not queue else self._queue.demands
         if not at_gate and not any(node.spares or node.has_slot(demand) for demand in demands):
             self.blocked.pop(node.id, None)
@@ -243,6 +245,21 @@ class Planner:
         round_.run(queue, elsewhere.__contains__)
         self._pending += round_.decisions
         self._note_blockage(node, round_.blocked)
+
+    def _call_over(self, idle: Node, largest: Mapping[Kind, int], now: float) -> None:
+        """A trial that waits at another node's gate goes back to the queue, for this node."""
+        startup = self.knowledge.timer.startup
+        for lease in self.leases():
+            ticket, overdue = lease.ticket, now - lease.created_at > 2 * startup
+            movable = not lease.go and lease.node.busy_until <= now
+            if overdue and movable and idle.could_run(ticket.demand):
+                outlook = Outlook(idle, self.knowledge, self.policy, largest, now, impatient=False)
+                if (fit := outlook.find(ticket)) is not None and fit.start == 0:
+                    # So that the same node does not take it straight back.
+                    lease.node.busy_until = now + FRESH_S
+                    reason, size = "another node has room now", fit.claims[idle.host]
+                    self._pending.append(Decision("withdraw", ticket.trial, reason, size))
+                return
 
     def _plan_blindly(self, node: Node, queue: list[Ticket], now: float) -> None:
         """Without estimates: one trial at a time, or when only observing, as many as Ray allows."""
@@ -330,9 +347,8 @@ class Planner:
         return [ticket.trial for ticket in (*at_gate, *self._queue)]
 
     def in_flux(self, now: float) -> bool:
-        """Whether memory is changing hands, so that readings are worth having often."""
-        just_now = self._ended_at is not None and now - self._ended_at < 1.0
-        return just_now or any(lease.go and lease.phase != "running" for lease in self.leases())
+        """Whether a trial waits for memory that is just coming back, so that readings are urgent."""
+        return bool(self.blocked) and self._ended_at is not None and now - self._ended_at < 1.0
 
     def wants_suggestion(self) -> bool:
         """Whether to ask a searcher that learns from results for another trial now."""

@@ -70,6 +70,8 @@ class Policy:
     lead: float = 1.3
     """How many start-up times before its room an actor is asked for."""
     starts_per_core: float = 2.0
+    plenty_share: float = 0.2
+    """Starts are not paced where an actor for each CPU would hold less than this share."""
     large_share: float = 0.45
     """Room stands empty for the next in line at once if it needs this share of a pool."""
     small_overtakes: int = 4

@@ -96,9 +96,12 @@ class Warden:
 
     def _is_granting(self, now: float, orders: Orders) -> bool:
         """Whether a trial is about to be let run, or has just been."""
-        granted = {worker.lease for worker in self._workers if worker.granted}
-        due = any(order.go and lease not in granted for lease, order in orders.leases.items())
-        return due or now - self._granted_at < 1.0
+        ready = {w.id: w for w in self._workers if w.slot is not None}
+        due = any(
+            order.go and (w := ready.get(order.worker)) and not (w.lease == lease and w.granted)
+            for lease, order in orders.leases.items()
+        )
+        return due or now - self._granted_at < (1.0 if self._pools[1:] else 0.2)
 
     def _measure(self, now: float, orders: Orders) -> None:
         host = self._host.id

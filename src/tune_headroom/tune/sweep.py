@@ -226,9 +226,12 @@ class Sweep:
         lease = self.lease(trial)
         if lease is not None:
             peaks: dict[Kind, int] = {"host": figures["host_peak"], "gpu": figures["gpu_peak"]}
-            worked, now = figures["worked_s"], time.monotonic()
+            worked, now = figures.pop("worked_s"), time.monotonic()
             self.planner.progressed(lease, worked, peaks, now, is_report=is_report)
             figures["waited_s"] = round(lease.ticket.waited, 3)
+            # Every figure costs each of Tune's loggers time at every report.
+            if not self.uses_gpu(trial):
+                del figures["gpu_peak"]
 
     def judged(
         self, trial: str, scheduler: TrialScheduler, result: dict[str, Any], decision: str
