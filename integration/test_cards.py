@@ -42,8 +42,12 @@ def user_b(lab, limiter, trials=32, **options):
 
 @pytest.mark.parametrize(
     ("reuse", "switches"),
-    [(False, {}), (True, {}), (True, {"foreign_pids": True}), (True, {"no_process_list": True})],
-    ids=["fresh", "reused", "foreign-pids", "no-pids"],
+    [
+        pytest.param(False, {}, id="fresh", marks=pytest.mark.slow),
+        pytest.param(True, {}, id="reused"),
+        pytest.param(True, {"foreign_pids": True}, id="foreign-pids", marks=pytest.mark.slow),
+        pytest.param(True, {"no_process_list": True}, id="no-pids"),
+    ],
 )
 def test_fractional_trials_of_mixed_sizes_all_finish(lab, with_cards, reuse, switches):
     cards = with_cards([8], release_lag=0.2, **switches)
@@ -84,6 +88,7 @@ def test_trials_go_to_the_card_that_has_room(lab, with_cards):
         assert lab.fit(on_card(), {"gib": 1}, run={"name": "stock"}).errors
 
 
+@pytest.mark.slow
 def test_a_neighbour_whose_use_rises_and_falls_never_fails(lab, with_cards):
     cards = with_cards([8])
     over, validations = threading.Event(), []
@@ -112,6 +117,7 @@ def test_a_neighbour_whose_use_rises_and_falls_never_fails(lab, with_cards):
     assert all(validations)
 
 
+@pytest.mark.slow
 def test_a_full_card_is_waited_for_and_its_holder_named(lab, with_cards, capsys):
     cards = with_cards([8])
     with (
@@ -124,7 +130,7 @@ def test_a_full_card_is_waited_for_and_its_holder_named(lab, with_cards, capsys)
     assert not cards.failures
 
 
-@pytest.mark.parametrize(("size", "fitting"), [(8, 2), (24, 7)])
+@pytest.mark.parametrize(("size", "fitting"), [pytest.param(8, 2, marks=pytest.mark.slow), (24, 7)])
 def test_the_same_script_fills_a_small_card_and_a_large_one(lab, with_cards, size, fitting):
     with_cards([size], env={"TF_FORCE_GPU_ALLOW_GROWTH": "false"})
     options = {"num_samples": 2 * fitting + 1, "reuse_actors": True}
@@ -159,6 +165,7 @@ def test_the_victim_of_an_overgrown_trial_runs_again(lab, with_cards):
     assert requeue["bytes"] == pytest.approx(4.8 * GiB, rel=0.02)
 
 
+@pytest.mark.slow
 def test_trials_that_ask_for_no_gpu_are_gated_by_the_first_card(lab, with_cards, capsys):
     with_cards([8, 8])
     options = {"num_samples": 8, "scheduler": MemoryAwareScheduler(), "reuse_actors": True}
@@ -167,6 +174,7 @@ def test_trials_that_ask_for_no_gpu_are_gated_by_the_first_card(lab, with_cards,
     assert capsys.readouterr().out.count("tune.with_resources(") == 1
 
 
+@pytest.mark.slow
 def test_advice_on_a_fraction_that_is_the_cap_and_an_actor_that_leaks(lab, with_cards, capsys):
     with_cards([8])
 
@@ -185,6 +193,7 @@ def test_advice_on_a_fraction_that_is_the_cap_and_an_actor_that_leaks(lab, with_
     assert 'Ask for {"gpu": 0.' in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_broken_driver_is_told_once_while_recovery_goes_on(lab, with_cards):
     with_cards([8], driver_mismatch=True)
     options = {"num_samples": 3, "scheduler": MemoryAwareScheduler(), "reuse_actors": True}

@@ -73,8 +73,10 @@ def test_time_held_does_not_count_against_a_trial(lab, cluster):
     assert not lab.repeated_steps
 
 
-@pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
-def test_nothing_stays_suspended_when_the_driver_raises(lab, cluster, error):
+@pytest.mark.parametrize(
+    "error", [RuntimeError, pytest.param(KeyboardInterrupt, marks=pytest.mark.slow)]
+)
+def test_nothing_stays_suspended_when_the_driver_raises(lab, clusters, cluster, error):
     class Saboteur(tune.Callback):
         def on_step_end(self, **info):
             if lab.stopped_processes():
@@ -83,6 +85,8 @@ def test_nothing_stays_suspended_when_the_driver_raises(lab, cluster, error):
     with pytest.raises(error):
         hold_the_second(lab, run={"callbacks": [Saboteur()]})
     assert not lab.stopped_processes()
+    if error is KeyboardInterrupt:
+        clusters.stop()  # Tune leaves its actors behind.
 
 
 def agents():
@@ -93,9 +97,8 @@ def agents():
     ]
 
 
-def test_a_killed_agent_is_replaced_and_leaves_nothing_suspended(lab, clusters):
-    clusters.stop()  # The interrupted sweep above leaves actors behind, as it does in stock Tune.
-    clusters.start()
+@pytest.mark.slow
+def test_a_killed_agent_is_replaced_and_leaves_nothing_suspended(lab, cluster):
     with when(lab.stopped_processes, lambda: os.kill(agents()[0].pid, signal.SIGKILL)):
         results = hold_the_second(lab)
     assert [result.metrics["training_iteration"] for result in results] == [10, 1]

@@ -115,5 +115,8 @@ def test_stock_tune_loses_the_same_sweep(lab, clusters, scenario):
     options = {}
     if scenario is lingering_loaders:
         options = {"scheduler": asha(), "search_alg": ConcurrencyLimiter(optuna(), 8)}
-    with pytest.raises((RuntimeError, AssertionError), match=r"low on memory|ActorDied|OOM"):
+    with pytest.raises((RuntimeError, AssertionError)) as failure:
         scenario(lab, clusters.start(room=ROOM), **options)
+    # A kill aborts the sweep, or fails the trial if its actor was still starting.
+    errors = [path.read_text() for path in lab.experiment.glob("*/error.txt")]
+    assert "low on memory" in " ".join([str(failure.value), *errors])

@@ -26,7 +26,9 @@ class Counting(OptunaSearch):
         super().on_trial_complete(trial_id, result, error)
 
 
-@pytest.mark.parametrize("limiter", [ConcurrencyLimiter, MemoryAwareLimiter])
+@pytest.mark.parametrize(
+    "limiter", [ConcurrencyLimiter, pytest.param(MemoryAwareLimiter, marks=pytest.mark.slow)]
+)
 def test_a_learning_searcher_is_asked_only_just_before_there_is_room(lab, cluster, limiter):
     searcher = Counting()
     results = lab.fit(
@@ -36,6 +38,7 @@ def test_a_learning_searcher_is_asked_only_just_before_there_is_room(lab, cluste
         search_alg=limiter(searcher, 16),
         scheduler=MemoryAwareScheduler(config=THREE_FIT),
         reuse_actors=True,
+        run={"checkpoint_config": tune.CheckpointConfig(checkpoint_at_end=False)},
     )
     assert finished(results) == 12
     assert 3 <= searcher.most_outstanding <= 7

@@ -6,6 +6,7 @@ import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -98,7 +99,7 @@ def test_the_probe_agrees_with_cuda_and_leaves_it_unstarted(first_card):
     probe = CardProbe(os.environ)
     assert probe.read()[0].uuid == first_card.uuid
     assert probe.faults() == []
-    assert not CudaClients().started_cuda(os.getpid())
+    assert "/dev/nvidia" not in Path("/proc/self/maps").read_text()
     if first_card.uuid.startswith("GPU-"):
         assert probe.resolve(None) == ask_cuda_order(os.environ)
 

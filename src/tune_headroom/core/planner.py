@@ -347,7 +347,7 @@ class Planner:
         return [ticket.trial for ticket in (*at_gate, *self._queue)]
 
     def in_flux(self, now: float) -> bool:
-        """Whether a trial waits for memory that is just coming back, so that readings are urgent."""
+        """Whether a trial waits for memory that is just coming back."""
         return bool(self.blocked) and self._ended_at is not None and now - self._ended_at < 1.0
 
     def wants_suggestion(self) -> bool:

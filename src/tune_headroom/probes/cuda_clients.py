@@ -14,7 +14,10 @@ class CudaClients:
         return _has_open(pid, ("nvidia", "dxg"))
 
     def started_cuda(self, pid: int) -> bool:
-        """True from `torch.cuda.is_available()` on, and of forks from then. NVML is not enough."""
+        """True from `torch.cuda.is_available()` on, and of forks from then.
+
+        Under some drivers it is also true of a process that only has NVML open.
+        """
         return _has_open(pid, ("nvidia-uvm", "dxg"))
 
     def has_context(self, pid: int) -> bool:
