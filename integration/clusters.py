@@ -34,7 +34,7 @@ class Clusters:
     def start(self, *, cpus=8, room=None, env=None, **options):
         """`room` puts Ray's kill line about that many MiB above an idle cluster's use."""
         spec = (cpus, room, env, options)
-        if spec == self._spec and ray.is_initialized():
+        if spec == self._spec and room is None and ray.is_initialized():
             return self._cluster
         self.stop()
         env = {
