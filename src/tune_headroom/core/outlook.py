@@ -171,7 +171,9 @@ class Outlook:
         """None if the trial had better wait for a larger pool, or for outsiders to leave."""
         sizer, usable = self._knowledge.sizers[pool.kind], self.timelines[pool].usable
         base = self._knowledge.timer.base if pool.kind == "host" else 0
-        claim = max(sizer.claim(ticket, usable), base)
+        # However small the pool, a trial of unknown size will take something beyond its actor.
+        least = base if sizer.size(ticket) else int(base * self._policy.overrun_factor)
+        claim = max(sizer.claim(ticket, usable), least)
         larger_exists = self._largest[pool.kind] > 1.05 * pool.capacity
         lingering = self.timelines[pool].lingering
         # What ended trials left may stay for good, so a trial that could fit beside it tries to.

@@ -64,7 +64,7 @@ class Workers:
         self._raylet = raylet
         self._prefix = f"{sweep}/"
         self._directory = directory
-        self._tagged = TaggedWorkers(raylet, WORKER_VARIABLE)
+        self._tagged = TaggedWorkers(raylet, WORKER_VARIABLE, taking_over=directory.exists())
         self._workers: dict[int, Worker] = {}
         self._searched_at = -_SEARCH_EVERY_S
 

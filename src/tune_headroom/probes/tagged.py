@@ -9,24 +9,23 @@ _TAGGED_WITHIN_S = 30.0
 
 
 class TaggedWorkers:
-    def __init__(self, raylet: int, variable: str) -> None:
+    def __init__(self, raylet: int, variable: str, *, taking_over: bool) -> None:
+        """With `taking_over`, the first look also gives what earlier workers left behind."""
+        self._taking_over = taking_over
         self._raylet = raylet
         self._variable = variable
         self._seen: set[int] = set()
         self._unsure: dict[int, tuple[psutil.Process, float]] = {}
 
     def newcomers(self, now: float) -> list[tuple[int, str]]:
-        """Each tagged worker once, oldest first.
-
-        The first call also gives any other tagged process: what earlier workers left behind.
-        """
+        """Each tagged worker once, oldest first."""
         pids = set(psutil.pids())
         for pid in pids - self._seen:
             with suppress(psutil.Error):
                 process = psutil.Process(pid)
                 if process.ppid() == self._raylet:
                     self._unsure[pid] = (process, now)
-                elif not self._seen:
+                elif self._taking_over and not self._seen:
                     self._unsure[pid] = (process, now - _TAGGED_WITHIN_S)
         self._seen = pids
         found = []
