@@ -147,8 +147,9 @@ class Round:
     def _cores_are_busy(self) -> bool:
         """Actors that start together are all late, and hold memory while they do."""
         node = self._node
-        slots = node.resources.get("CPU", 0)
-        if slots * self._knowledge.timer.base < self._policy.plenty_share * node.host.usable():
+        actors = node.resources.get("CPU", 0) * self._knowledge.timer.base
+        waits_for_card = any(lease.cards and not lease.go for lease in node.leases.values())
+        if actors < self._policy.plenty_share * node.host.usable() and not waits_for_card:
             return False
         starting = sum(a.phase == "starting" and not a.reused for a in node.leases.values())
         return node.cores is not None and starting >= self._policy.starts_per_core * node.cores
