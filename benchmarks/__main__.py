@@ -43,6 +43,13 @@ def _list_option(
     type=click.Path(file_okay=False, path_type=Path),
     help="Keep each run's experiment folder and logs here.",
 )
+@click.option(
+    "--cap",
+    "caps",
+    type=click.IntRange(1),
+    multiple=True,
+    help="Try these caps, and search no further.",
+)
 @click.option("--report-only", is_flag=True, help="Run nothing: report on the --resume file.")
 def main(
     workloads: list[str],
@@ -51,6 +58,7 @@ def main(
     trials: int | None,
     resume: Path | None,
     keep: Path | None,
+    caps: tuple[int, ...],
     report_only: bool,
 ) -> None:
     """Race tune-headroom against its rivals on real Ray. Needs Linux and a quiet machine.
@@ -71,13 +79,13 @@ def main(
         for policy in policies
         if policy in policies_for(WORKLOADS[name])
     ]
-    failures = 0 if report_only else _fill(file, runs, keep)
+    failures = 0 if report_only else _fill(file, runs, keep, list(caps))
     _report(file, sizes, seeds)
     if failures:
         raise click.ClickException(f"{failures} of {len(runs)} runs gave no result: see above.")
 
 
-def _fill(file: ResultsFile, runs: list[Run], keep: Path | None) -> int:
+def _fill(file: ResultsFile, runs: list[Run], keep: Path | None, caps: list[int]) -> int:
     launcher = Launcher(keep)
 
     def measure(run: Run, time_limit: float) -> Result:
@@ -92,7 +100,7 @@ def _fill(file: ResultsFile, runs: list[Run], keep: Path | None) -> int:
 
     # Unwind as for Ctrl-C, so that the running sweep and its Ray end with us.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    matrix = Matrix(file, measure)
+    matrix = Matrix(file, measure, caps)
     failures = 0
     for run in runs:
         try:

@@ -10,7 +10,11 @@ from benchmarks.workloads import START_SECONDS, WORKLOADS
 
 
 class Matrix:
-    def __init__(self, file: ResultsFile, measure: Callable[[Run, float], Result]) -> None:
+    def __init__(
+        self, file: ResultsFile, measure: Callable[[Run, float], Result], caps: list[int]
+    ) -> None:
+        """With `caps`, the best cap is the best of those."""
+        self._caps = caps
         self._file = file
         self._measure = measure
 
@@ -48,6 +52,8 @@ class Matrix:
             result = self._result(replace(run, policy=CAP_SEARCH, cap=cap), give_up_after)
             return result.seconds if result.ending == "completed" and not result.lost else math.inf
 
+        if self._caps:
+            return min(self._caps, key=lambda cap: seconds_at(cap, math.inf))
         workload = WORKLOADS[run.workload]
         return find_best_cap(
             seconds_at, start=workload.mean_cap, lowest=workload.safe_cap, highest=workload.cpus
