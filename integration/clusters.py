@@ -1,7 +1,11 @@
 """Starts the embedded cluster that a test asks for, and ends the one before it."""
 
+import mmap
 import os
+import re
+import time
 from dataclasses import dataclass
+from pathlib import Path
 from unittest import mock
 
 import psutil
@@ -12,9 +16,22 @@ from tune_headroom.units import MiB
 RAY_ITSELF = 550 * MiB
 
 
+def uncounted():
+    """Freed pages on the kernel's per-CPU lists, which read as used: up to a GiB after a test."""
+    counts = re.findall(r"^\s+count:\s+(\d+)", Path("/proc/zoneinfo").read_text(), re.M)
+    return sum(map(int, counts)) * mmap.PAGESIZE
+
+
 def used():
     memory = psutil.virtual_memory()
-    return memory.total - memory.available
+    return memory.total - memory.available - uncounted()
+
+
+def settle():
+    """Ray counts those pages against its kill line, until they have drained."""
+    deadline = time.monotonic() + 15
+    while uncounted() > 200 * MiB and time.monotonic() < deadline:
+        time.sleep(0.25)
 
 
 @dataclass
@@ -50,6 +67,8 @@ class Clusters:
         self._environment.start()
         options = {"object_store_memory": 200 * MiB, "include_dashboard": False, **options}
         ray.init(address="local", num_cpus=cpus, **options)
+        if room is not None:
+            settle()
         self._spec, self._cluster = spec, Cluster(kill_line)
         return self._cluster
 

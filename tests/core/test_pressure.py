@@ -84,3 +84,13 @@ def test_waiting_actors_give_way_to_a_held_trial_one_at_a_time():
     assert watch.look(510, *both, third, fourth, after=1) == []
     assert watch.look(510, *both, third, fourth, after=4) == [("pause", 4)]
     assert watch.look(530, *both, third, after=1) == []
+
+
+def test_a_held_trial_that_can_be_saved_reaches_its_report_while_the_first_waits():
+    watch = Watch()
+    watch.look(700, trial(1, 500, 1000), trial(2, 300, 1000, pausable=True))
+    second = trial(2, 450, 1000, pausable=True)
+    assert watch.look(550, trial(1, 500, 1000), second) == [("hold", 2)]
+    assert watch.look(150, trial(1, 900, 1000), second) == [("hold", 1), ("suspend", 1)]
+    saved = trial(2, 450, 1000, work=0.0, pausable=True, at_gate=True)
+    assert watch.look(150, trial(1, 900, 1000), saved, after=1) == [("release", 1)]

@@ -120,10 +120,18 @@ class Guard:
         """Even the first trial waits a while for memory that may come back by itself."""
         if pressure.dying > pressure.reserve // 4 and pressure.headroom < pressure.reserve // 2:
             return True
+        if pressure.headroom < pressure.reserve and any(map(self._is_being_saved, order[1:])):
+            return True
         if self._at_line_since is None or not order:
             return False
         coming = pressure.returning > pressure.reserve // 4 or pressure.crowded
         return coming and now - self._at_line_since < max(_PATIENCE_S, order[0].work)
+
+    def _is_being_saved(self, occupant: Occupant) -> bool:
+        """It is held, and on its way to a report at which it can be paused."""
+        watch = self._watches[occupant.lease]
+        running = watch.held_since is not None and watch.suspended_since is None
+        return running and occupant.pausable and not occupant.at_gate
 
     def _hold(
         self,
@@ -165,7 +173,8 @@ class Guard:
                     watch.held_since = now
                 watch.mark = occupant.used
                 # What it takes on the way to its next report can be had back at no cost.
-                if not occupant.pausable or pressure.headroom < release_level:
+                goes_on = occupant.pausable and occupant is not order[0]
+                if not goes_on or pressure.headroom < pressure.reserve // 4:
                     remedies.append(Remedy("suspend", lease))
                     watch.suspended_since = now
             watch.mark = min(watch.mark, occupant.used)
