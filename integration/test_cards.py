@@ -143,6 +143,7 @@ def test_the_same_script_fills_a_small_card_and_a_large_one(lab, with_cards, siz
     assert all(start["env"] == sharing for start in lab.events("start"))
 
 
+@pytest.mark.slow
 def test_the_victim_of_an_overgrown_trial_runs_again(lab, with_cards):
     with_cards([8])
 

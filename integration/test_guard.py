@@ -122,9 +122,11 @@ def test_an_idle_leftover_is_ended_and_a_busy_one_is_not(lab, cluster):
             command = [sys.executable, "-c", script, config["leaves"]]
             child = subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True)
             trainables.log(config, config["leaves"], leftover=int(child.stdout.readline()))
-        tune.report({"loss": 1})
+        with trainables.touch(0 if config["leaves"] else 500):
+            time.sleep(0.5)
+            tune.report({"loss": 1})
 
-    scheduler = limited(1000, hint=lambda config: "400MiB" if config["leaves"] else "600MiB")
+    scheduler = limited(1000)
     space = {"leaves": tune.grid_search(["loader", "uploader", None])}
     results = lab.fit(train, space, scheduler=scheduler, max_concurrent_trials=1)
     [loader], [uploader] = lab.events("loader"), lab.events("uploader")

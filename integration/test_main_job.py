@@ -110,7 +110,14 @@ def test_a_trial_too_large_for_the_machine_is_stopped(lab, clusters, capsys):
     assert "GiB under Ray's memory monitor" in message
 
 
-@pytest.mark.parametrize("scenario", [crowded, lingering_loaders, squeezed, one_too_large])
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        crowded,
+        *(pytest.param(s, marks=pytest.mark.slow) for s in (lingering_loaders, squeezed)),
+        one_too_large,
+    ],
+)
 def test_stock_tune_loses_the_same_sweep(lab, clusters, scenario):
     options = {}
     if scenario is lingering_loaders:

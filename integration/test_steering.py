@@ -10,24 +10,14 @@ from ray.util.placement_group import placement_group, placement_group_table, rem
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from tune_headroom.tune.steering import Steering
-from tune_headroom.units import MiB
 
 CARDS = ["4", "2", "7", "5"]
 
 
 @pytest.fixture(scope="module")
-def node():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("CUDA_VISIBLE_DEVICES", ",".join(CARDS))
-        ray.init(
-            address="local",
-            num_cpus=1,
-            num_gpus=len(CARDS),
-            object_store_memory=100 * MiB,
-            include_dashboard=False,
-        )
-        yield ray.get_runtime_context().get_node_id()
-        ray.shutdown()
+def node(clusters):
+    clusters.start(cpus=1, env={"CUDA_VISIBLE_DEVICES": ",".join(CARDS)}, num_gpus=len(CARDS))
+    return ray.get_runtime_context().get_node_id()
 
 
 @pytest.fixture
