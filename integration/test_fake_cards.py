@@ -32,7 +32,7 @@ def overfill_a_card():
         ray.shutdown()
 
 
-def test_a_trial_on_mixed_cards(tmp_path, monkeypatch):
+def test_a_trial_on_mixed_cards(no_cluster, tmp_path, monkeypatch):
     for name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"):
         monkeypatch.delenv(name, raising=False)
     cards = FakeCards(tmp_path, [8 * GiB, 24 * GiB], fastest_last=True)
