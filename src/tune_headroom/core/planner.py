@@ -248,11 +248,10 @@ class Planner:
 
     def _call_over(self, idle: Node, largest: Mapping[Kind, int], now: float) -> None:
         """A trial that waits at another node's gate goes back to the queue, for this node."""
-        startup = self.knowledge.timer.startup
         for lease in self.leases():
-            ticket, overdue = lease.ticket, now - lease.created_at > 2 * startup
-            movable = not lease.go and lease.node.busy_until <= now
-            if overdue and movable and idle.could_run(ticket.demand):
+            ticket = lease.ticket
+            movable = not lease.go and max(lease.node.busy_until, lease.created_at) < now
+            if movable and idle.could_run(ticket.demand):
                 outlook = Outlook(idle, self.knowledge, self.policy, largest, now, impatient=False)
                 if (fit := outlook.find(ticket)) is not None and fit.start == 0:
                     # So that the same node does not take it straight back.

@@ -164,7 +164,7 @@ class Scaling:
         leases = list(planner.leases())
         unplaced = self._insides.unplaced()
         waiting = [ticket for ticket in queued if now - ticket.queued_at >= _WAITED_S]
-        # A trial at its gate stays on its node, so it only stands for one not yet drawn.
+        # A trial at its gate has a node, so it only stands for one not yet drawn.
         more_to_come = self._insides.undrawn > 0
         waiting += [
             lease.ticket
