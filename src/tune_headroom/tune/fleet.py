@@ -42,7 +42,6 @@ class Post:
     labels: Mapping[str, str]
     agent: Any = None
     reply: Any = None
-    sent: Orders | None = None
     sent_at: float = 0.0
     heard_at: float = field(default_factory=time.monotonic)
     failed_at: float = 0.0
@@ -156,7 +155,7 @@ class Fleet:
                 scheduling_strategy=NodeAffinitySchedulingStrategy(post.node, soft=False)
             ).remote(brief, post.node, self.system_config)
             post.variables = post.agent.variables_set.remote(list(sharing_environment({})))
-        post.reply, post.sent, post.sent_at = post.agent.sync.remote(orders), orders, now
+        post.reply, post.sent_at = post.agent.sync.remote(orders), now
 
     def _receive(self, post: Post, now: float, timeout: float | None) -> NodeReading | None:
         try:
