@@ -18,7 +18,7 @@ def find_best_cap(
     seconds = {best: seconds_at(best, math.inf)}
     stride = max(1, best // 4)
     while stride:
-        # Downwards first: at the cap that the mean size suggests, overflows are frequent.
+        # Downwards first: a cap that overflows can take long to give up.
         untried = [
             cap
             for cap in (best - stride, best + stride)

@@ -55,8 +55,9 @@ class Matrix:
         if self._caps:
             return min(self._caps, key=lambda cap: seconds_at(cap, math.inf))
         workload = WORKLOADS[run.workload]
+        start = (workload.safe_cap + workload.mean_cap + 1) // 2
         return find_best_cap(
-            seconds_at, start=workload.mean_cap, lowest=workload.safe_cap, highest=workload.cpus
+            seconds_at, start=start, lowest=workload.safe_cap, highest=workload.cpus
         )
 
 

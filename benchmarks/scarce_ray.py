@@ -13,18 +13,19 @@ import psutil
 import ray
 
 from benchmarks.run_folder import publish
+from integration.clusters import uncounted
 from tune_headroom.probes.cgroup import Hierarchy
 from tune_headroom.units import MiB
 
 
 def used_and_total() -> tuple[int, int]:
-    """Memory as Ray's monitor counts it."""
+    """Memory as Ray's monitor counts it, once the last run's pages have drained."""
     machine = psutil.virtual_memory()
     container = Hierarchy(Path("/"), None).standard_top()
     limit, used = container.hard_limit(), container.used()
     if limit and limit < machine.total and used is not None:
         return used, limit
-    return machine.total - machine.available, machine.total
+    return machine.total - machine.available - uncounted(), machine.total
 
 
 def start_ray(**options: Any) -> None:
