@@ -6,6 +6,7 @@ import time
 import traceback
 from pathlib import Path
 
+import tensorboardX  # noqa: F401 (Tune's logger would load it, and torch with it, out of the room)
 from ray import tune
 
 from benchmarks.policies import prepare_tuner
