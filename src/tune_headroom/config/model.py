@@ -110,6 +110,9 @@ class HeadroomConfig(_Section):
     wait_timeout: values.Duration | None = Field(
         default=None, description="How long the sweep may wait with nothing running."
     )
+    fork: values.Switch = Field(
+        default=True, description="Whether actors start as forks of a process that has loaded Ray."
+    )
 
     @field_validator("host", "gpu", mode="before")
     @classmethod

@@ -21,6 +21,7 @@ FORMAT_VERSION = 1
 HintFunction = Callable[[Mapping[str, Any]], float | str | None]
 
 _MODES = ("enforce", "observe")
+_SWITCHES = {"true": True, "on": True, "yes": True, "false": False, "off": False, "no": False}
 _SECONDS = {
     **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
     **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
@@ -46,6 +47,13 @@ def _read_mode(value: object) -> str:
     if not isinstance(value, str) or value.lower() not in _MODES:
         raise ValueError(f"is not a mode; write {' or '.join(_MODES)}")
     return value.lower()
+
+
+def _read_switch(value: object) -> bool:
+    # YAML 1.2 reads `off` and `no` as text.
+    if (switch := _SWITCHES.get(str(value).strip().lower())) is None:
+        raise ValueError("is neither on nor off; write true or false")
+    return switch
 
 
 def _read_limit(value: object) -> Size:
@@ -139,6 +147,9 @@ Mode = Annotated[
     Literal["enforce", "observe"],
     PlainValidator(_read_mode),
     _one_of({"enum": list(_MODES)}, {"type": "string", "pattern": f"^(?:{_any_case(*_MODES)})$"}),
+]
+Switch = Annotated[
+    bool, PlainValidator(_read_switch), _one_of({"type": "boolean"}, _text(_any_case(*_SWITCHES)))
 ]
 Limit = Annotated[Size, PlainValidator(_read_limit), _AS_TEXT, _one_of(*_ABSOLUTE, *_PART, _WHOLE)]
 Reserve = Annotated[

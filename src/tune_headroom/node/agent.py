@@ -4,13 +4,29 @@ import os
 import threading
 import traceback
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import psutil
 
 from tune_headroom.core.readings import NodeReading, Orders
+from tune_headroom.forking.request import hook_folder
 from tune_headroom.node.warden import CALM_S, Brief, Warden
+from tune_headroom.probes.frameworks import sharing_environment
 from tune_headroom.probes.host import HostProbe, RayMonitor
+
+
+@dataclass(frozen=True)
+class NodeSetup:
+    """What the driver must know of a node to start actors there."""
+
+    allocator_variables: tuple[str, ...] = ()
+    """Those that its workers already have set."""
+    fork_hook: str | None = None
+
+    @classmethod
+    def here(cls, raylet: Mapping[str, str], system_config: Mapping[str, object]) -> "NodeSetup":
+        preset = tuple(name for name in sharing_environment({}) if name in os.environ)
+        return cls(preset, hook_folder(raylet, system_config))
 
 
 class HeadroomAgent:
@@ -23,6 +39,7 @@ class HeadroomAgent:
             self._environ = dict(os.environ)
         probe = HostProbe(RayMonitor.from_settings(self._environ, system_config))
         self._warden = Warden(brief, node, probe, self._environ, raylet)
+        self._setup = NodeSetup.here(self._environ, system_config)
         self._lock = threading.Lock()
         self._wake = threading.Event()
         self._closed = False
@@ -38,8 +55,8 @@ class HeadroomAgent:
             fault, self._fault = self._fault, None
         return replace(reading, faults=(*reading.faults, fault)) if fault else reading
 
-    def variables_set(self, names: list[str]) -> list[str]:
-        return [name for name in names if name in os.environ]
+    def setup(self) -> NodeSetup:
+        return self._setup
 
     def close(self) -> None:
         with self._lock:

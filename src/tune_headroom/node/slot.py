@@ -14,6 +14,8 @@ from pathlib import Path
 
 WORKER_VARIABLE = "TUNE_HEADROOM_WORKER"
 """Names the sweep and worker in an actor's environment, and in that of all that it starts."""
+TEMPLATE = "template"
+"""Stands there for the worker, in what the system shows of a fork's environment."""
 
 
 class Position(enum.IntEnum):
@@ -55,6 +57,7 @@ class Slot(ctypes.Structure):
         ("heartbeat", ctypes.c_double),
         ("suspended_seconds", ctypes.c_double),
         ("host_base", ctypes.c_int64),
+        ("borrowed", ctypes.c_int64),  # Pages that it shares with the template it was forked from.
         ("peaks_epoch", ctypes.c_int64),
         ("host_peak", ctypes.c_int64),
         ("gpu_peak", ctypes.c_int64),
@@ -96,3 +99,8 @@ def sweep_directory(sweep: str, node: str) -> Path:
 
 def slot_path(directory: Path, worker: int) -> Path:
     return directory / f"{worker}.slot"
+
+
+def fork_path(directory: Path, worker: int) -> Path:
+    """Holds the pid of a worker that was forked, which is no child of the raylet."""
+    return directory / f"{worker}.fork"

@@ -8,7 +8,17 @@ from pathlib import Path
 import psutil
 
 from tune_headroom.core.readings import Phase
-from tune_headroom.node.slot import WORKER_VARIABLE, Position, Slot, open_slot, slot_path
+from tune_headroom.forking.request import FORK_VARIABLE
+from tune_headroom.node.slot import (
+    TEMPLATE,
+    WORKER_VARIABLE,
+    Position,
+    Slot,
+    fork_path,
+    open_slot,
+    slot_path,
+)
+from tune_headroom.probes.footprint import shared_anonymous
 from tune_headroom.probes.processes import ProcessTrees
 from tune_headroom.probes.tagged import TaggedWorkers
 
@@ -26,6 +36,8 @@ class Worker:
     slot: Slot | None = None
     """None until the actor has made it, and on a node that has only tasks or actors of its own."""
     alive: bool = True
+    borrowed: int = 0
+    """Host bytes that it shares with the template it was forked from. They are not its own."""
     used: dict[str, int] = field(default_factory=dict)
     peak: dict[str, int] = field(default_factory=dict)
     base: int = 0
@@ -64,7 +76,9 @@ class Workers:
         self._raylet = raylet
         self._prefix = f"{sweep}/"
         self._directory = directory
-        self._tagged = TaggedWorkers(raylet, WORKER_VARIABLE, taking_over=directory.exists())
+        self._tagged = TaggedWorkers(
+            raylet, WORKER_VARIABLE, passing=FORK_VARIABLE, taking_over=directory.exists()
+        )
         self._workers: dict[int, Worker] = {}
         self._searched_at = -_SEARCH_EVERY_S
 
@@ -83,7 +97,8 @@ class Workers:
             worker.alive = self.trees.root_alive(worker.key)
             if not worker.alive and now - (worker.ended_at or now) > _SHARED_AFTER_S:
                 self._disown_shared(worker)
-            worker.used[host] = self.trees.footprint(worker.key)
+            borrowed = worker.borrowed if worker.alive else 0
+            worker.used[host] = max(self.trees.footprint(worker.key) - borrowed, 0)
             if self.trees.empty(worker.key) and worker.id not in expected:
                 self._forget(worker)
 
@@ -96,8 +111,10 @@ class Workers:
                     self.shared.add(process.pid)
 
     def _search(self, now: float) -> None:
-        for pid, tag in self._tagged.newcomers(now):
-            if tag.startswith(self._prefix):
+        newcomers = self._tagged.newcomers(now)
+        self._adopt_forks()
+        for pid, tag in newcomers:
+            if tag.startswith(self._prefix) and tag != self._prefix + TEMPLATE:
                 worker_id = int(tag.removeprefix(self._prefix))
                 if worker_id in self._workers:
                     self.trees.attach(str(worker_id), pid)
@@ -108,6 +125,16 @@ class Workers:
             if worker is None or worker.slot is None:
                 with suppress(OSError):
                     self._open(path, worker)
+
+    def _adopt_forks(self) -> None:
+        for path in self._directory.glob("*.fork"):
+            if (worker_id := int(path.stem)) not in self._workers:
+                with suppress(OSError, ValueError):
+                    pid = int(path.read_text())
+                    if not self._is_tagged(pid):
+                        path.unlink()
+                    elif worker := self._adopt(worker_id, pid):
+                        worker.borrowed = shared_anonymous(pid)
 
     def _open(self, path: Path, worker: Worker | None) -> None:
         slot = open_slot(path)
@@ -120,6 +147,9 @@ class Workers:
             path.unlink()
         else:
             worker.slot = slot
+            if worker.borrowed:
+                # Loading the trainable has made many of those pages its own.
+                slot.borrowed = worker.borrowed = min(worker.borrowed, shared_anonymous(slot.pid))
 
     def _is_tagged(self, pid: int) -> bool:
         try:
@@ -137,8 +167,9 @@ class Workers:
         del self._workers[worker.id]
         self.trees.forget(worker.key)
         worker.slot = None
-        with suppress(OSError):
-            slot_path(self._directory, worker.id).unlink()
+        for path in (slot_path, fork_path):
+            with suppress(OSError):
+                path(self._directory, worker.id).unlink()
 
     def signalable(self, worker: Worker) -> list[psutil.Process]:
         """The actor and its descendants. Ray's other workers may serve several trials."""

@@ -78,6 +78,12 @@ def resident_bytes(pid: int) -> int:
     return psutil.Process(pid).memory_info().rss
 
 
+def shared_anonymous(pid: int) -> int:
+    """The pages of a fork that neither side has written to since. Linux only."""
+    sizes = _sizes(read_proc(pid, "smaps_rollup"))
+    return max(min(sizes.get(b"Shared_Dirty", 0), sizes.get(b"Anonymous", 0)), 0)
+
+
 def _sizes(text: bytes) -> dict[bytes, int]:
     """The "Name: 12 kB" lines of a /proc file in bytes, with repeated names added up."""
     sizes: dict[bytes, int] = {}

@@ -9,8 +9,12 @@ _TAGGED_WITHIN_S = 30.0
 
 
 class TaggedWorkers:
-    def __init__(self, raylet: int, variable: str, *, taking_over: bool) -> None:
-        """With `taking_over`, the first look also gives what earlier workers left behind."""
+    def __init__(self, raylet: int, variable: str, *, passing: str, taking_over: bool) -> None:
+        """With `taking_over`, the first look also gives what earlier workers left behind.
+
+        A process with the variable `passing` is about to start again, or to give way to another.
+        """
+        self._passing = passing
         self._taking_over = taking_over
         self._raylet = raylet
         self._variable = variable
@@ -31,7 +35,8 @@ class TaggedWorkers:
         found = []
         for pid, (process, since) in list(self._unsure.items()):
             with suppress(psutil.Error):
-                if tag := process.environ().get(self._variable):
+                environ = process.environ()
+                if (tag := environ.get(self._variable)) and self._passing not in environ:
                     found.append((process.create_time(), pid, tag))
                 elif now - since < _TAGGED_WITHIN_S and not process.name().startswith("ray::"):
                     continue

@@ -1,0 +1,108 @@
+"""Forked actors, beside the ones that Ray starts by itself."""
+
+import os
+import random
+import sys
+
+import numpy as np
+import psutil
+import pytest
+import ray
+import threadpoolctl
+from ray import tune
+
+from integration import trainables
+from integration.lab import finished, templates, wait_until, when
+from tune_headroom import MemoryAwareScheduler
+
+
+def surroundings(config):
+    import pyarrow
+
+    environ = {k: v for k, v in os.environ.items() if not k.startswith("TUNE_HEADROOM")}
+    blas = [pool["num_threads"] for pool in threadpoolctl.threadpool_info()]
+    same = {
+        "environ": environ,
+        "path": sys.path,
+        "main": sys.modules["__main__"].__file__,
+        "threads": [blas, pyarrow.cpu_count()],
+        "leads_group": os.getpgrp() == os.getpid(),
+        "customized": getattr(sys, "customized", False),
+    }
+    group = ray.util.placement_group([{"CPU": 0.001}])
+    ray.util.remove_placement_group(group)
+    own = [os.getpid(), random.random(), np.random.rand(), group.id.hex()]
+    trainables.log(config, "start", same=same, own=own)
+
+
+@pytest.mark.parametrize("with_job", [False, True])
+def test_a_fork_has_what_a_stock_actor_has_and_its_own_random_numbers(lab, clusters, with_job):
+    job = {}
+    if with_job:
+        for name in ("code", "site"):
+            (lab.folder / name).mkdir()
+        (lab.folder / "code/data.txt").write_text("a working directory must not be empty")
+        (lab.folder / "site/sitecustomize.py").write_text("import sys; sys.customized = True")
+        variables = {"PYTHONPATH": str(lab.folder / "site")}
+        job = {"runtime_env": {"working_dir": str(lab.folder / "code"), "env_vars": variables}}
+    clusters.start(**job)
+    trainable = tune.with_resources(surroundings, {"cpu": 1 + with_job})
+    lab.fit(trainable, {}, num_samples=3, scheduler=MemoryAwareScheduler())
+    # This is also a sweep without the plugin, in a driver that has used it.
+    stock = lab.fit(trainable, {}, run={"name": "stock"})
+    *forks, usual = lab.events("start")
+    assert [start["forked"] for start in (*forks, usual)] == [True, True, True, False]
+    assert "headroom" not in stock[0].metrics
+    assert not list(lab.folder.glob("stock/headroom*"))
+    assert usual["same"]["customized"] == with_job
+    if with_job:
+        # Ray repeats the raylet's path behind the job's.
+        for start in (*forks, usual):
+            path = start["same"]["environ"]["PYTHONPATH"]
+            start["same"]["environ"]["PYTHONPATH"] = list(dict.fromkeys(path.split(os.pathsep)))
+    assert all(fork["same"] == usual["same"] for fork in forks)
+    assert all(len(set(values)) == 3 for values in zip(*(f["own"] for f in forks), strict=True))
+    wait_until(lambda: not templates())
+
+
+def test_trials_outlive_their_template_and_the_next_gets_a_new_one(lab, cluster):
+    def kill_it():
+        [template] = templates()
+        template.kill()
+        lab.signal("killed")
+
+    space = {"mib": 1, "seconds": 0.1, "last_step_awaits": "killed"}
+    options = {"scheduler": MemoryAwareScheduler(), "max_concurrent_trials": 1}
+    with when(lambda: lab.events("step"), kill_it):
+        assert finished(lab.fit(trainables.steady, space, num_samples=2, **options)) == 2
+    assert [start["forked"] for start in lab.events("start")] == [True, True]
+
+
+def test_a_fork_is_charged_for_its_own_pages_and_the_setting_turns_it_off(lab, cluster):
+    def train(config):
+        trainables.log(config, "start")
+        with trainables.touch(100):
+            trainables.work(0.3)
+            tune.report({"loss": 1, "private": psutil.Process().memory_full_info().uss})
+
+    forked, fresh = (
+        lab.fit(train, {}, scheduler=MemoryAwareScheduler(config={"fork": fork}))[0].metrics
+        for fork in (True, False)
+    )
+    assert [start["forked"] for start in lab.events("start")] == [True, False]
+    assert forked["headroom"]["host_peak"] == pytest.approx(forked["private"], rel=0.1)
+    assert forked["headroom"]["host_peak"] < 0.8 * fresh["headroom"]["host_peak"]
+
+
+@pytest.mark.slow
+def test_where_importing_starts_a_thread_actors_start_the_usual_way(lab, clusters):
+    code = (
+        "import threading, time; threading.Thread(target=time.sleep, args=[60], daemon=1).start()"
+    )
+    (lab.folder / "sitecustomize.py").write_text(code)
+    clusters.start(runtime_env={"env_vars": {"PYTHONPATH": f"{lab.folder}:${{PYTHONPATH}}"}})
+    results = lab.fit(
+        trainables.steady, {"mib": 1}, num_samples=3, scheduler=MemoryAwareScheduler()
+    )
+    assert finished(results) == 3
+    assert not any(start["forked"] for start in lab.events("start"))
