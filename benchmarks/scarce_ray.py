@@ -13,7 +13,7 @@ import psutil
 import ray
 
 from benchmarks.run_folder import publish
-from integration.clusters import uncounted
+from integration.clusters import NO_PRESTART, uncounted
 from tune_headroom.probes.cgroup import Hierarchy
 from tune_headroom.units import MiB
 
@@ -30,7 +30,7 @@ def used_and_total() -> tuple[int, int]:
 
 def start_ray(**options: Any) -> None:
     # Tune's actors cannot use prestarted workers, which would only blur what idle means.
-    os.environ.update(RAY_enable_worker_prestart="0", RAY_prestart_worker_first_driver="0")
+    os.environ.update(NO_PRESTART)
     ray.init("local", include_dashboard=False, object_store_memory=100 * MiB, **options)
 
 

@@ -13,6 +13,21 @@ Shape = Callable[[float, int], list[tuple[float, float, bool]]]
 """From a trial's seconds and steps to its steps: seconds, share of its peak, whether it reports."""
 
 
+_FORKED_ACTOR = 35 * MiB
+_FORKED_STARTUP_CPU = 0.8
+_AGENT_AND_TEMPLATE = 200 * MiB
+
+
+def under_plugin(scenario: Scenario) -> Scenario:
+    """Forked actors are smaller and start sooner, but the plugin's own processes take room."""
+    return replace(
+        scenario,
+        actor=_FORKED_ACTOR,
+        lags=replace(scenario.lags, startup_cpu=_FORKED_STARTUP_CPU),
+        nodes=[replace(node, room=node.room - _AGENT_AND_TEMPLATE) for node in scenario.nodes],
+    )
+
+
 def replay(workload: Workload, seed: int, trials: int | None = None) -> Scenario:
     on_card = workload.pool == "gpu"
 

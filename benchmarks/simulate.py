@@ -65,7 +65,9 @@ def best_cap_seconds(scenario: Scenario) -> float:
 def contest(family: Family, seed: int) -> Contest:
     scenario, explained = family(seed)
     oracle = Oracle(scenario).run().seconds if explained else None
-    return Contest(Headroom(scenario).run(), best_cap_seconds(scenario), oracle)
+    return Contest(
+        Headroom(scenarios.under_plugin(scenario)).run(), best_cap_seconds(scenario), oracle
+    )
 
 
 def _speedups(ratios: list[float]) -> str:
@@ -89,7 +91,7 @@ def row(name: str, contests: list[Contest]) -> str:
 def simulated(run: Run) -> Outcome:
     scenario = scenarios.replay(WORKLOADS[run.workload], run.seed, run.trials)
     if run.policy == "headroom":
-        return Headroom(scenario).run()
+        return Headroom(scenarios.under_plugin(scenario)).run()
     if run.policy == "oracle":
         return Oracle(scenario).run()
     return FixedCap(scenario, run.cap or scenario.nodes[0].slots).run()

@@ -14,6 +14,7 @@ import ray
 from tune_headroom.units import MiB
 
 RAY_ITSELF = 550 * MiB
+NO_PRESTART = {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
 
 
 def uncounted():
@@ -25,6 +26,10 @@ def uncounted():
 def used():
     memory = psutil.virtual_memory()
     return memory.total - memory.available - uncounted()
+
+
+def kill_line_at(line):
+    return {"RAY_memory_usage_threshold": str(line / psutil.virtual_memory().total)}
 
 
 def settle():
@@ -54,15 +59,11 @@ class Clusters:
         if spec == self._spec and room is None and ray.is_initialized():
             return self._cluster
         self.stop()
-        env = {
-            "RAY_enable_worker_prestart": "0",
-            "RAY_prestart_worker_first_driver": "0",
-            **(env or {}),
-        }
+        env = {**NO_PRESTART, **(env or {})}
         kill_line = None
         if room is not None:
             kill_line = used() + RAY_ITSELF + room * MiB
-            env["RAY_memory_usage_threshold"] = str(kill_line / psutil.virtual_memory().total)
+            env |= kill_line_at(kill_line)
         self._environment = mock.patch.dict(os.environ, env)
         self._environment.start()
         options = {"object_store_memory": 200 * MiB, "include_dashboard": False, **options}

@@ -25,6 +25,8 @@ from ray.autoscaler._private.fake_multi_node.node_provider import (
 )
 from ray.cluster_utils import _TestClusterAuthMode
 
+from integration.clusters import NO_PRESTART
+
 STORE = 80 * 2**20
 
 
@@ -83,8 +85,7 @@ def autoscaling(folder, **worker_types):
         "RAY_FAKE_CLUSTER": "1",
         "RAY_enable_autoscaler_v2": "1",
         "RAY_CLOUD_INSTANCE_ID": FAKE_HEAD_NODE_ID,
-        "RAY_enable_worker_prestart": "0",
-        "RAY_prestart_worker_first_driver": "0",
+        **NO_PRESTART,
         "AUTOSCALER_UPDATE_INTERVAL_S": "1",
     }
     command = [

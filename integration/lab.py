@@ -4,8 +4,9 @@ import json
 import subprocess
 import sys
 import threading
+import time
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import psutil
 from ray import tune
@@ -65,6 +66,32 @@ class Lab:
             for process in psutil.process_iter(["status"])
             if process.pid in pids and process.info["status"] == psutil.STATUS_STOPPED
         ]
+
+
+def _descendants_named(text):
+    found = []
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            if any(text in word for word in process.cmdline()[:2]):
+                found.append(process)
+    return found
+
+
+def agents():
+    """Those on the raylets that this process started, like the templates below."""
+    return _descendants_named("ray::HeadroomAgent")
+
+
+def templates():
+    named = _descendants_named("forking/template.py")
+    return [process for process in named if process.parent() not in named]
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, f"still not so after {seconds} s"
+        time.sleep(0.05)
 
 
 def finished(results, steps=4):

@@ -23,7 +23,7 @@ def test_a_cluster_grows_from_zero_then_for_memory_and_gives_an_idle_node_back(l
 
     def trial(config):
         """The first to start lasts until some node has been taken back."""
-        trainables.log(config, "start", node=ray.get_runtime_context().get_node_id())
+        trainables.log(config, "start")
         with trainables.touch(500), open(config["log"]) as log:  # noqa: PTH123
             deadline = time.monotonic() + (60 if len(log.readlines()) == 1 else 1)
             while time.monotonic() < deadline and all(node["Alive"] for node in ray.nodes()):

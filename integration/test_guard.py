@@ -12,7 +12,7 @@ import pytest
 from ray import tune
 
 from integration import trainables
-from integration.lab import finished, when
+from integration.lab import agents, finished, when
 from tune_headroom import MemoryAwareScheduler
 
 
@@ -87,14 +87,6 @@ def test_nothing_stays_suspended_when_the_driver_raises(lab, clusters, cluster, 
     assert not lab.stopped_processes()
     if error is KeyboardInterrupt:
         clusters.stop()  # Tune leaves its actors behind.
-
-
-def agents():
-    return [
-        process
-        for process in psutil.Process().children(recursive=True)
-        if process.status() != psutil.STATUS_ZOMBIE and "HeadroomAgent" in str(process.cmdline())
-    ]
 
 
 @pytest.mark.slow

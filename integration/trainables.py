@@ -6,6 +6,8 @@ import os
 import time
 from pathlib import Path
 
+import psutil
+import ray
 from ray import tune
 
 MiB = 2**20
@@ -22,6 +24,8 @@ def touch(mib):
 def log(config, event, trial=None, **fields):
     trial = trial or tune.get_context().get_trial_id()
     record = {"event": event, "trial": trial, "at": time.time(), "pid": os.getpid(), **fields}
+    record["node"] = ray.get_runtime_context().get_node_id()
+    record["forked"] = "template.py" in " ".join(psutil.Process().parent().cmdline()[:2])
     with Path(config["log"]).open("a") as file:
         file.write(json.dumps(record) + "\n")
 
@@ -93,6 +97,11 @@ def with_lingering_loader(config):
     with touch(config["mib"]):
         for _, metrics in steps(config):
             tune.report(metrics)
+
+
+class Holder:
+    def take(self, mib):
+        self.block = touch(mib)
 
 
 class Steady(tune.Trainable):

@@ -51,8 +51,8 @@ class Scene:
         reading = NodeReading((pool,), workers, events, self.oom_kills)
         self.planner.read("n", {"CPU": 4}, reading, self.now)
 
-    def fail(self, error=None, *, died=False):
-        verdict = self.planner.judge(self.lease, error, died=died, now=self.now)
+    def fail(self, error=None, *, fate="raised"):
+        verdict = self.planner.judge(self.lease, error, fate=fate, now=self.now)
         self.planner.end(self.lease, self.now)
         self.planner.conclude(self.lease, complete=False, failed=True)
         return verdict
@@ -64,7 +64,7 @@ class Scene:
 def test_a_death_with_no_sign_of_pressure_is_the_users():
     scene = Scene()
     scene.read(GiB)
-    assert scene.fail(died=True) is None
+    assert scene.fail(fate="vanished") is None
     assert scene.ticket.record.failures == 0
 
 
@@ -72,7 +72,7 @@ def test_a_death_beside_a_kernel_kill_is_for_memory():
     scene = Scene()
     scene.oom_kills = 1
     scene.read(GiB)
-    assert scene.fail(died=True).action == "requeue"
+    assert scene.fail(fate="vanished").action == "requeue"
 
 
 @pytest.mark.parametrize(("leftover", "action"), [(0, None), (ROOM - GiB, "requeue")])
@@ -94,7 +94,7 @@ def test_a_crowded_trial_comes_back_with_a_larger_reservation():
 def test_a_trial_that_fills_the_pool_alone_is_too_large():
     scene = Scene()
     scene.guard("evict", ROOM)
-    verdict = scene.fail(died=True)
+    verdict = scene.fail(fate="vanished")
     assert verdict.action == "too_large"
     assert "8.00 GiB under RAM" in verdict.reason
 
@@ -119,7 +119,7 @@ def test_nothing_is_too_large_while_an_outsider_holds_the_room():
 def test_a_failure_on_a_small_node_sends_the_trial_to_a_larger_one():
     scene = Scene(other_rooms=[4 * ROOM])
     scene.guard("evict", ROOM)
-    assert scene.fail(died=True).action == "requeue"
+    assert scene.fail(fate="vanished").action == "requeue"
     scene.queue()
     assert scene.lease.node.id == "0"
 
@@ -135,8 +135,36 @@ def test_after_three_failures_it_runs_alone_and_only_then_is_given_up():
     assert actions == ["requeue"] * 3 + ["too_large"]
 
 
+@pytest.mark.parametrize(("used", "action"), [(GiB // 2, None), (7 * GiB, "requeue")])
+def test_a_lost_node_is_a_memory_failure_only_near_its_limit(used, action):
+    scene = Scene()
+    scene.read(used)
+    verdict = scene.fail(fate="node lost")
+    assert (verdict and verdict.action) == action
+
+
+def test_a_trial_is_too_large_only_once_it_has_taken_its_node_down_again_and_again():
+    scene, actions = Scene(), []
+    for _ in range(4):
+        scene.read(7 * GiB)
+        actions.append(scene.fail(fate="node lost").action)
+        scene.read()
+        scene.queue()
+    assert actions == ["requeue"] * 3 + ["too_large"]
+
+
+@pytest.mark.parametrize(("minutes", "action"), [(1, "requeue"), (10, "too_large")])
+def test_a_larger_node_that_was_lost_is_awaited_for_a_while(minutes, action):
+    scene = Scene(other_rooms=[4 * ROOM])
+    scene.planner.lose_node("0", scene.now)
+    scene.now += 60 * minutes
+    scene.planner.plan(scene.now)
+    scene.guard("evict", ROOM)
+    assert scene.fail(fate="vanished").action == action
+
+
 def test_a_pause_is_no_failure():
     scene = Scene()
     scene.guard("pause", GiB)
-    assert scene.fail(died=True).action == "requeue"
+    assert scene.fail(fate="vanished").action == "requeue"
     assert scene.ticket.record.failures == 0

@@ -13,6 +13,7 @@ from tune_headroom.core.outlook import Fit, Outlook
 from tune_headroom.core.policy import Policy
 from tune_headroom.core.pool import Pool
 from tune_headroom.core.reasons import why_waiting
+from tune_headroom.core.spanning import Spanning
 from tune_headroom.core.timeline import flat
 from tune_headroom.units import format_bytes
 
@@ -31,6 +32,7 @@ class Round:
         outlook: Outlook,
         knowledge: Knowledge,
         policy: Policy,
+        spanning: Spanning,
         new_lease: NewLease,
         now: float,
         *,
@@ -41,6 +43,7 @@ class Round:
         self._outlook = outlook
         self._knowledge = knowledge
         self._policy = policy
+        self._spanning = spanning
         self._new_lease = new_lease
         self._now = now
         self._reuse = reuse
@@ -131,7 +134,7 @@ class Round:
         )
 
     def _has_slot(self, ticket: Ticket) -> bool:
-        free = self._node.has_slot(ticket.demand)
+        free = self._node.has_slot(ticket.demand) and self._spanning.has_slot(ticket.demand)
         return free and not self._cores_are_busy() and not self._has_enough_actors()
 
     def _has_enough_actors(self) -> bool:
@@ -200,6 +203,9 @@ class Round:
 
     def _start(self, ticket: Ticket, *, in_line: bool) -> bool:
         node, outlook = self._node, self._outlook
+        if wait := self._spanning.why_not(ticket, node):
+            self.blocked = self.blocked or wait
+            return False
         spares = self._spares_for(ticket)
         for spare in sorted(spares, key=lambda s: -node.used_by(s.worker, node.host)):
             credit = {pool: node.used_by(spare.worker, pool) for pool in node.pools}

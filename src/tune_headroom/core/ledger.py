@@ -1,5 +1,6 @@
 """Who waits, who holds a lease, and where."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -18,6 +19,12 @@ class Demand:
     resources: tuple[tuple[str, float], ...] = (("CPU", 1.0),)
     nodes: frozenset[str] | None = None
     """The nodes that it is restricted to, if any."""
+    elsewhere: tuple[tuple[str, float], ...] = ()
+    """What its bundles on other nodes ask for, together."""
+
+    @property
+    def in_all(self) -> dict[str, float]:
+        return dict(Counter(dict(self.resources)) + Counter(dict(self.elsewhere)))
 
     @property
     def gpus(self) -> float:
@@ -133,6 +140,8 @@ class Node:
     spares: dict[int, Spare] = field(default_factory=dict)
     ended: dict[int, tuple[str, float]] = field(default_factory=dict)
     """For workers that may still hold memory: their last trial, and when it ended."""
+    guests: set[int] = field(default_factory=set)
+    """Workers of other nodes' trials that may have a part here."""
     floors: dict[int, list[int]] = field(default_factory=dict)
     """What each reused worker held, on all pools, as its last few trials began."""
     read_at: float = 0.0
@@ -157,14 +166,14 @@ class Node:
 
     def could_run(self, demand: Demand) -> bool:
         allowed = demand.nodes is None or self.id in demand.nodes
-        return allowed and _covers(self.resources, demand)
+        return allowed and covers(self.resources, dict(demand.resources))
 
     def has_slot(self, demand: Demand) -> bool:
         left = dict(self.resources)
         for taken, _ in self.holders():
             for name, amount in taken.resources:
                 left[name] = left.get(name, 0.0) - amount
-        return _covers(left, demand)
+        return covers(left, dict(demand.resources))
 
     def has_share(self, card: Pool, demand: Demand) -> bool:
         taken = sum(held.card_share for held, cards in self.holders() if card in cards)
@@ -176,7 +185,7 @@ class Node:
 
     def leftovers(self, pool: Pool) -> dict[int, int]:
         """Bytes by worker that belong to no lease and no spare."""
-        live = {lease.worker for lease in self.leases.values()} | self.spares.keys()
+        live = {lease.worker for lease in self.leases.values()} | {*self.spares, *self.guests}
         return {
             worker: count
             for worker, reading in self.workers.items()
@@ -184,5 +193,5 @@ class Node:
         }
 
 
-def _covers(resources: Mapping[str, float], demand: Demand) -> bool:
-    return all(resources.get(name, 0.0) + _SLACK >= amount for name, amount in demand.resources)
+def covers(resources: Mapping[str, float], asked: Mapping[str, float]) -> bool:
+    return all(resources.get(name, 0.0) + _SLACK >= amount for name, amount in asked.items())

@@ -59,7 +59,9 @@ class Outlook:
         now: float,
         *,
         impatient: bool,
+        awaited: int,
     ) -> None:
+        """`awaited` is the host memory that other nodes' trials may yet take here."""
         self._node = node
         self._knowledge = knowledge
         self._policy = policy
@@ -84,6 +86,7 @@ class Outlook:
         self.timelines = {pool: Timeline(pool.usable(lone=lone)) for pool in node.pools}
         for pool, timeline in self.timelines.items():
             self._charge(pool, timeline)
+        self.timelines[node.host].take(flat(awaited))
 
     def _columns(self, seconds: float | None) -> int:
         if seconds is None or self._column_s == math.inf:
@@ -104,7 +107,7 @@ class Outlook:
         slow = timeline.lingering > timeline.usable * (1 - WHOLE)
         timeline.take(flat(timeline.lingering))
         timeline.take(flat(fresh, COLUMNS if slow else min(self._columns(0), COLUMNS - 1)))
-        for worker in node.spares:
+        for worker in (*node.spares, *node.guests):
             timeline.take(flat(node.used_by(worker, pool)))
         running = []
         for lease in node.leases.values():

@@ -4,8 +4,9 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Iterator, Mapping
+from functools import partial
 
-from tune_headroom.core import recovery, tracking
+from tune_headroom.core import blind, recovery, tracking
 from tune_headroom.core.admission import Round
 from tune_headroom.core.decisions import Decision
 from tune_headroom.core.knowledge import Knowledge, Lesson
@@ -16,12 +17,14 @@ from tune_headroom.core.outlook import Outlook
 from tune_headroom.core.policy import Policy
 from tune_headroom.core.pool import Pool
 from tune_headroom.core.readings import KINDS, Kind, NodeReading, Orders
+from tune_headroom.core.spanning import Spanning
 from tune_headroom.estimate import Settings
 from tune_headroom.units import MiB, format_bytes
 
 FRESH_S = 1.5
 """Nothing is admitted on a reading older than this."""
 _PATIENCE_S = 30.0
+_LOST_NODE_AWAITED_S = 300.0
 _SHORT_QUEUE = 16
 """Nodes take up a trial that joins a longer queue with their next reading."""
 _RISING_FLOOR = 16 * MiB
@@ -51,6 +54,8 @@ class Planner:
         self._reuse = reuse
         self._enforce = enforce
         self._queue = Line(self.knowledge, self.policy)
+        self._spanning = Spanning(self.nodes)
+        self._lost: deque[tuple[float, Node]] = deque()
         self._dirty: dict[str, None] = {}
         self._positions = itertools.count()
         self._issued = 0
@@ -85,6 +90,7 @@ class Planner:
             ticket.settings, ticket.hints = settings, dict(hints or {})
         self.tickets[trial] = ticket
         self._queue.add(ticket)
+        self._spanning.queued(ticket)
         if len(self._queue) <= _SHORT_QUEUE:
             self._dirty |= {node.id: None for node in self.nodes.values() if not node.next_in_line}
         return ticket
@@ -97,15 +103,17 @@ class Planner:
             self.nodes[node_id] = Node(node_id, resources, host)
         node = self.nodes[node_id]
         self._pending += tracking.absorb(node, reading, self.knowledge, self.policy, now)
+        self._spanning.read(node, now)
         if not self.cautious:
             for lease in node.leases.values():
                 if lease.phase == "running":
                     self.knowledge.review(lease)
         self._dirty[node_id] = None
 
-    def lose_node(self, node_id: str) -> None:
+    def lose_node(self, node_id: str, now: float) -> None:
         """Its leases stay until their trials are seen to fail."""
-        self.nodes.pop(node_id, None)
+        if node := self.nodes.pop(node_id, None):
+            self._lost.append((now, node))
         self.blocked.pop(node_id, None)
         self._dirty.pop(node_id, None)
 
@@ -122,11 +130,11 @@ class Planner:
                 trace.report(lease.reports)
 
     def judge(
-        self, lease: Lease, error: OutOfMemory | None, *, died: bool, now: float
+        self, lease: Lease, error: OutOfMemory | None, *, fate: recovery.Fate, now: float
     ) -> Decision | None:
         """What to do about a failure, or None if it is the user's own. `end` must follow."""
         verdict = recovery.judge(
-            lease, error, died=died, largest=self.largest(), policy=self.policy, now=now
+            lease, error, fate=fate, largest=self.largest(), policy=self.policy, now=now
         )
         if verdict is not None and verdict.action == "too_large" and verdict.pool is not None:
             kind = next(pool.kind for pool in lease.pools if pool.id == verdict.pool)
@@ -140,6 +148,7 @@ class Planner:
         del node.leases[lease.id]
         node.ended[lease.worker] = (ticket.trial, now)
         ticket.lease = None
+        self._spanning.ended(lease)
         if lease.phase != "running":
             ticket.waited += now - ticket.queued_at
         self._active_at = self._ended_at = now
@@ -176,6 +185,7 @@ class Planner:
         ticket = self.tickets.get(trial)
         if ticket is not None:
             self._queue.remove(ticket)
+            self._spanning.dequeued(ticket)
             for node in self.nodes.values():
                 if node.next_in_line is ticket:
                     node.next_in_line = None
@@ -192,6 +202,8 @@ class Planner:
     def plan(self, now: float) -> list[Decision]:
         if self._active_at is None or any(lease.go for lease in self.leases()):
             self._active_at = now
+        while self._lost and now - self._lost[0][0] > _LOST_NODE_AWAITED_S:
+            self._lost.popleft()
         dirty, self._dirty = self._dirty, {}
         largest = self.largest() if dirty else {}
         for node in (self.nodes[node_id] for node_id in dirty):
@@ -217,24 +229,26 @@ class Planner:
     def _plan_node(self, node: Node, largest: Mapping[Kind, int], now: float) -> None:
         at_gate = any(not lease.go for lease in node.leases.values())
         queue = self._ordered() if node.busy_until <= now else []
-        blind = self.cautious or not self._enforce
-        if not (blind or self._queue or node.leases) and node.busy_until <= now:
+        unseeing = self.cautious or not self._enforce
+        if not (unseeing or self._queue or node.leases) and node.busy_until <= now:
             self._call_over(node, largest, now)
-        demands = {ticket.demand for ticket in queue} if blind or not queue else self._queue.demands
+        demands = {t.demand for t in queue} if unseeing or not queue else self._queue.demands
         if not at_gate and not any(node.spares or node.has_slot(demand) for demand in demands):
             self.blocked.pop(node.id, None)
             node.wanted = {}
             return
-        if blind:
-            self._plan_blindly(node, queue, now)
+        new_lease = partial(self._new_lease, now=now)
+        if unseeing:
+            self._pending += blind.admit(node, queue, new_lease, enforce=self._enforce)
             return
         impatient = now - (self._active_at or now) > _PATIENCE_S
         round_ = Round(
             node,
-            Outlook(node, self.knowledge, self.policy, largest, now, impatient=impatient),
+            self._outlook(node, largest, now, impatient=impatient),
             self.knowledge,
             self.policy,
-            lambda ticket, node, cards, spare: self._new_lease(ticket, node, cards, spare, now),
+            self._spanning,
+            new_lease,
             now,
             reuse=self._reuse,
             reorder=self._queue.by_size,
@@ -246,36 +260,27 @@ class Planner:
         self._pending += round_.decisions
         self._note_blockage(node, round_.blocked)
 
+    def _outlook(
+        self, node: Node, largest: Mapping[Kind, int], now: float, *, impatient: bool
+    ) -> Outlook:
+        awaited = self._spanning.awaited(node)
+        return Outlook(
+            node, self.knowledge, self.policy, largest, now, impatient=impatient, awaited=awaited
+        )
+
     def _call_over(self, idle: Node, largest: Mapping[Kind, int], now: float) -> None:
         """A trial that waits at another node's gate goes back to the queue, for this node."""
         for lease in self.leases():
             ticket = lease.ticket
             movable = not lease.go and max(lease.node.busy_until, lease.created_at) < now
             if movable and idle.could_run(ticket.demand):
-                outlook = Outlook(idle, self.knowledge, self.policy, largest, now, impatient=False)
+                outlook = self._outlook(idle, largest, now, impatient=False)
                 if (fit := outlook.find(ticket)) is not None and fit.start == 0:
                     # So that the same node does not take it straight back.
                     lease.node.busy_until = now + FRESH_S
                     reason, size = "another node has room now", fit.claims[idle.host]
                     self._pending.append(Decision("withdraw", ticket.trial, reason, size))
                 return
-
-    def _plan_blindly(self, node: Node, queue: list[Ticket], now: float) -> None:
-        """Without estimates: one trial at a time, or when only observing, as many as Ray allows."""
-        for lease in node.leases.values():
-            lease.go = lease.go or not any(other.go for other in node.leases.values())
-        for ticket in queue:
-            if self._enforce and (node.leases or node.host.crowded):
-                return
-            spares = (spare for spare in node.spares.values() if spare.demand == ticket.demand)
-            spare = next(spares, None)
-            if node.could_run(ticket.demand) and (spare or node.has_slot(ticket.demand)):
-                lease = self._new_lease(ticket, node, spare.cards if spare else (), spare, now)
-                lease.go, lease.alone = True, frozenset(KINDS if self._enforce else ())
-                self._pending.append(Decision("start", ticket.trial, "sizes are not consulted", 0))
-        for spare in node.spares.values() if self._queue else ():
-            reason = "no waiting trial can use its idle actor"
-            self._pending.append(Decision("retire", spare.trial, reason, 0, worker=spare.worker))
 
     def _note_blockage(self, node: Node, blocked: Decision | None) -> None:
         if blocked is None:
@@ -318,8 +323,9 @@ class Planner:
                 return
 
     def largest(self) -> dict[Kind, int]:
+        """A node that was lost lately counts too: a pod is usually replaced."""
         largest = {kind: self.may_yet_come.get(kind, 0) for kind in KINDS}
-        for node in self.nodes.values():
+        for node in (*self.nodes.values(), *(node for _, node in self._lost)):
             for pool in node.pools:
                 largest[pool.kind] = max(largest[pool.kind], pool.capacity)
         return largest

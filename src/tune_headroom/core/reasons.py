@@ -50,6 +50,8 @@ def name_holders(node: Node, pool: Pool) -> str:
         parts.append(f"{who}: {format_bytes(total)}")
     if idle := sum(node.used_by(worker, pool) for worker in node.spares):
         parts.append(f"actors kept for reuse: {format_bytes(idle)}")
+    if guests := sum(node.used_by(worker, pool) for worker in node.guests):
+        parts.append(f"bundles of other nodes' trials: {format_bytes(guests)}")
     leftovers = sorted(node.leftovers(pool).items(), key=lambda item: -item[1])
     for worker, count in leftovers[:_MOST_NAMED]:
         trial, _ = node.ended.get(worker, ("a trial", 0.0))

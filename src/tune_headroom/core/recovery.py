@@ -1,9 +1,10 @@
 """Whether a failure was for want of memory, and whether the trial could ever fit."""
 
 from collections.abc import Mapping
+from typing import Literal
 
 from tune_headroom.core.decisions import Decision
-from tune_headroom.core.ledger import Lease
+from tune_headroom.core.ledger import Lease, Node
 from tune_headroom.core.oom import OutOfMemory
 from tune_headroom.core.policy import Policy
 from tune_headroom.core.pool import Pool
@@ -13,31 +14,38 @@ from tune_headroom.units import format_bytes
 _KILL_NOTICED_WITHIN_S = 10.0
 _ALONE_FOR_S = 1.0
 _NAMES: Mapping[Kind, str] = {"host": "host memory", "gpu": "GPU memory"}
+_NEAR_THE_LIMIT = 0.25
+"""For a node that fell silent. Its last reading is older than the growth that ended it."""
+
+Fate = Literal["raised", "vanished", "node lost"]
+"""The last also stands for a process that vanished while the node's agent does not answer."""
 
 
 def judge(
     lease: Lease,
     error: OutOfMemory | None,
     *,
-    died: bool,
+    fate: Fate,
     largest: Mapping[Kind, int],
     policy: Policy,
     now: float,
 ) -> Decision | None:
-    """Updates the trial's record. None means that the failure is the user's own.
-
-    `died` tells a process that vanished from one that raised.
-    """
+    """Updates the trial's record. None means that the failure is the user's own."""
     ticket, record = lease.ticket, lease.ticket.record
     if lease.paused:
         return Decision("requeue", ticket.trial, f"paused: {lease.evicted}", lease.peak("host"))
+    unstarted = lease.phase == "gated" or (lease.phase == "starting" and fate == "node lost")
+    if unstarted and fate != "raised" and not lease.go:
+        lease.paused = True
+        return Decision("requeue", ticket.trial, "its actor was lost before it had begun", 0)
     kind: Kind = "host" if lease.evicted or error is None else error.kind
     pool = min((p for p in lease.pools if p.kind == kind), key=_capacity, default=None)
     certain = bool(lease.evicted) or (error is not None and error.certain)
-    if not certain and not _under_pressure(lease, pool, error, died, now):
+    if not certain and not _under_pressure(lease, pool, error, fate, now):
         return None
     alone = now - lease.shared_at.get(kind if pool else "host", -_ALONE_FOR_S) >= _ALONE_FOR_S
-    if not certain and lease.alone and not _kernel_killed(lease, now):
+    # Nobody is left to confirm a kill that took the whole container.
+    if not certain and lease.alone and not (_kernel_killed(lease, now) or fate == "node lost"):
         return None
 
     size = lease.peak(kind)
@@ -47,6 +55,9 @@ def judge(
     record.failures += 1
     record.floors[kind] = floor = max(record.floors.get(kind, 0), size)
     cause = lease.evicted or f"it ran out of {_NAMES[kind]}"
+    if not certain and fate == "node lost":
+        when = "near its memory limit" if lease.phase == "running" else "as it began"
+        cause = f"its node was lost {when}"
 
     if pool is None:
         # Without a reading of the card, all that can be offered is the node to itself.
@@ -59,7 +70,7 @@ def judge(
     had_it_all = pool.is_whole(max(pool.recent_room, lease.peak(kind))) and not pool.crowded
     if alone and lease.phase != "starting":
         # A failure far below the limit may be someone else's doing that no reading caught.
-        proven = floor >= 0.75 * pool.room or kind in record.alone
+        proven = (floor >= 0.75 * pool.room and fate != "node lost") or kind in record.alone
         if had_it_all and proven and not lease.reused and largest[kind] <= 1.05 * pool.capacity:
             return Decision("too_large", ticket.trial, _too_large(pool, floor), floor, pool.id)
         if proven and not lease.reused:
@@ -84,13 +95,26 @@ def _kernel_killed(lease: Lease, now: float) -> bool:
 
 
 def _under_pressure(
-    lease: Lease, pool: Pool | None, error: OutOfMemory | None, died: bool, now: float
+    lease: Lease, pool: Pool | None, error: OutOfMemory | None, fate: Fate, now: float
 ) -> bool:
     """Whether a failure that may have other causes came with signs of memory pressure."""
-    if pool is None or (error is None and not died):
+    if pool is None or (error is None and fate == "raised"):
         return False
+    if fate == "node lost" and (lease.phase != "running" or _was_near_its_limit(lease.node)):
+        return True
     on_host = pool.kind == "host" and (_kernel_killed(lease, now) or lease.held)
     return on_host or pool.recently_tight
+
+
+def _was_near_its_limit(node: Node) -> bool:
+    """By what its trials held or were still expected to take. Nothing kills at `host.limit`."""
+    reading = node.host.reading
+    unspent = sum(
+        max(lease.claims.get("host", 0) + lease.doubts.get("host", 0) - used, 0)
+        for lease in node.leases.values()
+        if lease.go and (used := node.used_by(lease.worker, node.host))
+    )
+    return reading.free - unspent < _NEAR_THE_LIMIT * (reading.free + reading.ours)
 
 
 def _too_large(pool: Pool, floor: int) -> str:

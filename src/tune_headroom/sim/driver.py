@@ -24,6 +24,8 @@ class Outcome:
     stalled: bool = False
     kills: int = 0
     """By Ray's monitor, or by a full card."""
+    mistaken: int = 0
+    """Memory failures that were taken for the user's own. Tune would have lost those trials."""
     restarts: int = 0
     useful: float = 0.0
     wasted: float = 0.0

@@ -10,6 +10,7 @@ from tune_headroom.core.oom import OutOfMemory
 from tune_headroom.core.planner import Planner
 from tune_headroom.core.policy import Policy
 from tune_headroom.core.readings import Kind, NodeReading, Orders
+from tune_headroom.core.recovery import Fate
 from tune_headroom.sim.actor import Actor, Attempt
 from tune_headroom.sim.agent import Agent
 from tune_headroom.sim.clock import Alarm, Clock
@@ -100,7 +101,7 @@ class Headroom(Driver):
         if fault.lost == "agent":
             self.clock.after(_AGENT_RESTART_S, link.start_agent)
         else:
-            self.planner.lose_node(link.machine.name)
+            self.planner.lose_node(link.machine.name, self.clock.now)
 
     def _sync(self, link: _Link) -> None:
         lags, now = self.scenario.lags, self.clock.now
@@ -201,14 +202,16 @@ class Headroom(Driver):
         lease, link = self._lease(actor.attempt), self._links[machine.name]
         if lease is None:
             return
-        verdict = None
-        if not machine.lost:
-            if link.agent.alive:
-                self._read(link, link.agent.sync(self.planner.orders(machine.name)))
-            error = OutOfMemory("host") if news == "killed" else None
-            if news == "card_full":
-                error = OutOfMemory("gpu", actor.step.gpu - actor.gpu, actor.gpu)
-            verdict = self.planner.judge(lease, error, died=news != "card_full", now=self.clock.now)
+        fate: Fate = "node lost"
+        if link.agent.alive:
+            self._read(link, link.agent.sync(self.planner.orders(machine.name)))
+            fate = "vanished"
+        error = OutOfMemory("host") if news == "killed" else None
+        if news == "card_full":
+            error, fate = OutOfMemory("gpu", actor.step.gpu - actor.gpu, actor.gpu), "raised"
+        verdict = self.planner.judge(lease, error, fate=fate, now=self.clock.now)
+        if verdict is None and not machine.lost:
+            self.outcome.mistaken += 1
         self._end(lease, complete=False, failed=True)
         if verdict is not None:
             self.log.append((self.clock.now, verdict))

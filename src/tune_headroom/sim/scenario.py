@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from tune_headroom.core.readings import Kind
 from tune_headroom.estimate import Settings
-from tune_headroom.units import GiB, MiB
+from tune_headroom.units import MiB
 
 
 class Step(NamedTuple):
@@ -50,15 +50,15 @@ class Hardware:
 
 @dataclass(frozen=True, slots=True)
 class Lags:
-    launch: float = 0.7
+    launch: float = 0.3
     """From asking for an actor until its process runs."""
-    startup_cpu: float = 1.6
+    startup_cpu: float = 2.5
     """CPU seconds from then until it is at its gate."""
     jitter: float = 0.15
     """Start-up costs differ by up to this share either way."""
     reset: float = 0.15
     """For a reused actor to take up its next trial."""
-    touch_rate: float = GiB
+    touch_rate: float = 400 * MiB
     """Bytes a second that one core faults in."""
     sample: float = 0.02
     """Between the agent's looks while memory moves."""

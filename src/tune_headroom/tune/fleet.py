@@ -13,11 +13,10 @@ import ray
 from ray.exceptions import ActorUnschedulableError, GetTimeoutError, RayActorError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from tune_headroom.core.ledger import Demand
+from tune_headroom.core.ledger import Demand, covers
 from tune_headroom.core.readings import NodeReading, Orders
-from tune_headroom.node.agent import HeadroomAgent
+from tune_headroom.node.agent import HeadroomAgent, NodeSetup
 from tune_headroom.node.warden import Brief, preview
-from tune_headroom.probes.frameworks import sharing_environment
 from tune_headroom.probes.host import HostProbe, RayMonitor
 from tune_headroom.tune.errors import HeadroomError
 from tune_headroom.tune.internals.actors import Request
@@ -47,8 +46,8 @@ class Post:
     failed_at: float = 0.0
     resting: bool = False
     """It has no agent for now, so that an autoscaler can take it back."""
-    variables: Any = None
-    """Which allocator variables the node's workers already have set."""
+    setup: NodeSetup = field(default_factory=NodeSetup)
+    setup_reply: Any = None
 
 
 class Fleet:
@@ -68,7 +67,7 @@ class Fleet:
         alive = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
         for node_id, node in alive.items():
             resources = node["Resources"]
-            useful = any(holds(resources, bundle) for bundle in self._bundles or [{"CPU": 1e-3}])
+            useful = any(covers(resources, bundle) for bundle in self._bundles or [{"CPU": 1e-3}])
             if useful and node_id not in self.posts:
                 name = f"{node['NodeManagerHostname']} ({node_id[:6]})"
                 self.posts[node_id] = Post(node_id, name, resources, node.get("Labels", {}))
@@ -78,10 +77,13 @@ class Fleet:
         return gone
 
     def on_one_node(self, request: Request) -> bool:
-        if len(request.bundles) > 1 and "SPREAD" in request.strategy:
+        several = len(self.posts) > 1
+        if len(request.bundles) == 1 or request.strategy == "STRICT_PACK":
+            return True
+        if request.strategy == "STRICT_SPREAD" or (request.strategy == "SPREAD" and several):
             return False
         asked = total(request.bundles)
-        return any(holds(post.resources, asked) for post in self.posts.values())
+        return any(covers(post.resources, asked) for post in self.posts.values())
 
     def demand(self, request: Request) -> Demand:
         """What a trial takes on the node of its own actor."""
@@ -91,15 +93,16 @@ class Fleet:
                 self._listed_at = -_LIST_NODES_EVERY_S
         count = len(request.bundles) if self.on_one_node(request) else 1
         resources = tuple(sorted(total(request.bundles[:count]).items()))
+        elsewhere = tuple(sorted(total(request.bundles[count:]).items()))
         selector = [rule for rules in request.selectors[:count] for rule in rules.items()]
         if not selector:
-            return Demand(resources)
+            return Demand(resources, elsewhere=elsewhere)
         nodes = frozenset(
             post.node
             for post in self.posts.values()
             if all(_label_matches(post.labels.get(key), rule) for key, rule in selector)
         )
-        return Demand(resources, nodes)
+        return Demand(resources, nodes, elsewhere)
 
     def preview(self) -> Iterator[tuple[Post, NodeReading]]:
         """On a lone machine, a first reading by the driver lets actors start beside the agent.
@@ -110,6 +113,7 @@ class Fleet:
         alone = post is not None and len(self.posts) == 1 and not post.resources.get("GPU")
         if post is not None and alone and not post.sent_at:
             probe = HostProbe(RayMonitor.from_settings(os.environ, self.system_config))
+            post.setup = NodeSetup.here(os.environ, self.system_config)
             yield post, preview(self._brief, post.node, probe)
 
     def collect(self, now: float) -> Iterator[tuple[Post, NodeReading]]:
@@ -127,6 +131,9 @@ class Fleet:
             if post.reply is None and (post.node in changed or now - post.sent_at >= interval):
                 self._send(post, orders_for(post.node), now)
                 changed.discard(post.node)
+
+    def answers(self, node: str, since: float) -> bool:
+        return node in self.posts and self.posts[node].heard_at >= self.posts[node].sent_at >= since
 
     def ask_now(self, node: str, orders: Orders) -> Iterator[tuple[Post, NodeReading]]:
         """The reading under way, and one taken after this call. Waits a little for each."""
@@ -154,14 +161,14 @@ class Fleet:
             post.agent = _RemoteAgent.options(
                 scheduling_strategy=NodeAffinitySchedulingStrategy(post.node, soft=False)
             ).remote(brief, post.node, self.system_config)
-            post.variables = post.agent.variables_set.remote(list(sharing_environment({})))
+            post.setup_reply = post.agent.setup.remote()
         post.reply, post.sent_at = post.agent.sync.remote(orders), now
 
     def _receive(self, post: Post, now: float, timeout: float | None) -> NodeReading | None:
         try:
             reading: NodeReading = ray.get(post.reply, timeout=timeout)
-            if not isinstance(post.variables, list):
-                post.variables = ray.get(post.variables)
+            if post.setup_reply is not None:
+                post.setup, post.setup_reply = ray.get(post.setup_reply), None
         except GetTimeoutError:
             return None
         except (RayError, ActorUnschedulableError) as error:
@@ -208,10 +215,6 @@ def total(bundles: list[dict[str, float]]) -> dict[str, float]:
     for bundle in bundles:
         summed.update(bundle)
     return dict(summed)
-
-
-def holds(resources: Mapping[str, float], bundle: Mapping[str, float]) -> bool:
-    return all(resources.get(name, 0) >= amount for name, amount in bundle.items())
 
 
 def matches(labels: Mapping[str, str], selector: Mapping[str, str]) -> bool:

@@ -13,10 +13,10 @@ from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 
 from tune_headroom.config.sizes import PoolRule
-from tune_headroom.core.ledger import Node, Ticket
+from tune_headroom.core.ledger import Node, Ticket, covers
 from tune_headroom.core.planner import Planner
 from tune_headroom.probes.autoscaler import NodeType, node_types
-from tune_headroom.tune.fleet import Fleet, holds
+from tune_headroom.tune.fleet import Fleet
 from tune_headroom.tune.internals import cluster
 from tune_headroom.tune.internals.actors import Request
 from tune_headroom.tune.internals.insides import Insides
@@ -69,7 +69,7 @@ class Autoscaler:
         """False only if it is sure that no node for this request can be added."""
         if self.types is None:
             return self.present is not False
-        return any(holds(kind.resources, b) for kind in self.types for b in request.bundles)
+        return any(covers(kind.resources, b) for kind in self.types for b in request.bundles)
 
 
 class Scaling:
@@ -114,7 +114,7 @@ class Scaling:
             for kind in self.autoscaler.types or ()
             if kind.resources.get("memory", 0) > _LARGER * memory
             and not running[kind.name]
-            and holds(kind.resources, dict(tickets[0].demand.resources))
+            and covers(kind.resources, dict(tickets[0].demand.resources))
         ]
         self._larger = max(larger, key=lambda kind: kind.resources["memory"], default=None)
         self.larger_host = 0

@@ -3,7 +3,8 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from tune_headroom.tune.fleet import holds, matches, total
+from tune_headroom.core.ledger import covers
+from tune_headroom.tune.fleet import matches, total
 from tune_headroom.tune.internals import cluster
 from tune_headroom.tune.internals.actors import Request
 from tune_headroom.tune.internals.cluster import Holding, Resources
@@ -85,16 +86,16 @@ def could_place(
 ) -> bool:
     """Never wrongly false: it does not try every way of packing the bundles."""
     homes = [
-        {n for n, has in nodes.items() if holds(has, bundle) and matches(labels.get(n, {}), rules)}
+        {n for n, has in nodes.items() if covers(has, bundle) and matches(labels.get(n, {}), rules)}
         for bundle, rules in zip(request.bundles, request.selectors, strict=True)
     ]
     asked = total(request.bundles)
     if request.strategy == "STRICT_PACK":
-        return any(holds(nodes[node], asked) for node in set.intersection(*homes))
+        return any(covers(nodes[node], asked) for node in set.intersection(*homes))
     usable = set().union(*homes)
     if request.strategy == "STRICT_SPREAD" and len(usable) < len(homes):
         return False
-    return all(homes) and holds(total([nodes[node] for node in usable]), asked)
+    return all(homes) and covers(total([nodes[node] for node in usable]), asked)
 
 
 def _scarce(request: Request, nodes: Mapping[str, Resources]) -> list[str]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, TypeVar
 
+import ray
 from ray.tune.experiment import Trial
 from ray.tune.schedulers import TrialScheduler
 
@@ -18,10 +19,12 @@ from tune_headroom.core.ledger import Lease, Record
 from tune_headroom.core.oom import OutOfMemory
 from tune_headroom.core.planner import Planner
 from tune_headroom.core.readings import KINDS, Kind, NodeReading, Orders
+from tune_headroom.core.recovery import Fate
 from tune_headroom.estimate import flatten
 from tune_headroom.explain import journal, recorder
 from tune_headroom.explain.narrator import Narrator, count
 from tune_headroom.explain.recorder import Recorder
+from tune_headroom.forking import request as forking
 from tune_headroom.node.slot import WORKER_VARIABLE
 from tune_headroom.node.warden import Brief
 from tune_headroom.probes.frameworks import sharing_environment
@@ -67,6 +70,7 @@ class Sweep:
         brief = Brief(self.id, config.host.rule, config.gpu.rule, self.enforce)
         self.fleet = Fleet(brief, setting.system_config)
         self.watch = Watch(self.planner, self.fleet, self.narrator, config, insides)
+        self._job = dict(ray.get_runtime_context().runtime_env)
         self._changed: set[str] = set()
         self._urgent = True
         self._busy = True
@@ -111,7 +115,7 @@ class Sweep:
             return []
         self._ticked_at, self._urgent = now, False
         for node in self.fleet.follow_nodes(now):
-            self.planner.lose_node(node)
+            self.planner.lose_node(node, now)
         for post, reading in self.fleet.preview():
             self.planner.read(post.node, post.resources, reading, now)
         for post, reading in self.fleet.collect(now):
@@ -200,23 +204,27 @@ class Sweep:
                 )
         return hints
 
-    def variables_for(self, lease: Lease) -> dict[str, str]:
+    def variables_for(self, lease: Lease, cpus: float) -> dict[str, str]:
+        """`cpus` are those of the trial's own actor."""
         post = self.fleet.posts.get(lease.node.id)
-        sharing = self._sharing_variables(lease.ticket.demand.gpus, post)
-        return {WORKER_VARIABLE: f"{self.id}/{lease.worker}", **sharing}
+        variables = self._sharing_variables(lease.ticket.demand.gpus, post)
+        if self.enforce and self.config.fork and post and (hook := post.setup.fork_hook):
+            variables = {**variables, **forking.variables(hook, post.node, cpus, self._job)}
+        return {WORKER_VARIABLE: f"{self.id}/{lease.worker}", **variables}
 
     def _sharing_variables(self, gpus: float, post: Post | None) -> dict[str, str]:
         if not self.enforce or not 0 < gpus < 1 or post is None:
             return {}
-        on_node = post.variables if isinstance(post.variables, list) else []
-        sharing = sharing_environment({**os.environ, **dict.fromkeys(on_node, "")})
+        on_node = dict.fromkeys(post.setup.allocator_variables, "")
+        sharing = sharing_environment({**os.environ, **on_node})
         self.watch.sharing(sharing)
         return sharing
 
     def has_choice(self, lease: Lease) -> bool:
         """Whether some other node could take the trial."""
         others = (node for node in self.planner.nodes.values() if node is not lease.node)
-        return self.enforce and any(node.could_run(lease.ticket.demand) for node in others)
+        demand = lease.ticket.demand
+        return self.enforce and not demand.elsewhere and any(n.could_run(demand) for n in others)
 
     def uses_gpu(self, trial: str) -> bool:
         lease = self.lease(trial)
@@ -260,9 +268,12 @@ class Sweep:
         lease = self.lease(trial)
         if lease is None or not self.enforce or (error is None and not died):
             return None
+        asked_at = time.monotonic()
         for post, reading in self.fleet.ask_now(lease.node.id, self.planner.orders(lease.node.id)):
             self._read(post, reading, time.monotonic())
-        verdict = self.planner.judge(lease, error, died=died, now=time.monotonic())
+        fate: Fate = "vanished" if self.fleet.answers(lease.node.id, asked_at) else "node lost"
+        fate = fate if died else "raised"
+        verdict = self.planner.judge(lease, error, fate=fate, now=time.monotonic())
         if verdict is not None:
             self.end(trial, "paused" if lease.paused else "memory")
             self._tell(verdict)

@@ -76,6 +76,10 @@ class Request:
         selectors = factory._kwargs.get("bundle_label_selector") or [{} for _ in bundles]
         return cls(bundles, factory.head_bundle_is_empty, factory.strategy, selectors)
 
+    def of_actor(self, resource: str) -> float:
+        """What goes to the trial's own actor, and not to the workers that it starts."""
+        return 0.0 if self.headless else self.bundles[0].get(resource, 0.0)
+
 
 def pinned(trial: Trial, node: str, *, all_bundles: bool) -> Any:
     """The pin stays off the trial, whose request schedulers compare and save."""

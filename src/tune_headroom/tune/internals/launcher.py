@@ -45,8 +45,7 @@ class Launcher:
     def pass_for(self, trial: Trial, memo: Memo) -> Pass:
         lease = self._sweep.lease(trial.trial_id)
         assert lease is not None
-        request = Request.of(trial)
-        gpus = 0.0 if request.headless else request.bundles[0].get("GPU", 0.0)
+        gpus = Request.of(trial).of_actor("GPU")
         sweep, replays = self._sweep, memo.seen is not None
         return Pass(sweep.id, lease.worker, lease.id, gpus, memo.attempt, sweep.enforce, replays)
 
@@ -82,8 +81,9 @@ class Launcher:
         if self._sweep.enforce:
             together = self._sweep.fleet.on_one_node(Request.of(trial))
             request = pinned(trial, lease.node.id, all_bundles=together)
+        variables = self._sweep.variables_for(lease, Request.of(trial).of_actor("CPU"))
         actor = self._manager.add_actor(
-            cls=self._classes.get(trial, self._sweep.variables_for(lease)),
+            cls=self._classes.get(trial, variables),
             resource_request=request,
             kwargs={**_get_trainable_kwargs(trial), "headroom": self.pass_for(trial, launch.memo)},
             on_start=controller._actor_started,

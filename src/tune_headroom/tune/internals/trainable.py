@@ -74,7 +74,8 @@ class _Attempt:
         # A trial can be over between two of the agent's looks.
         if psutil.LINUX:
             memory = self._process.memory_info()
-            self._own_peak = max(self._own_peak, memory.rss - memory.shared)
+            borrowed = self.keeper.slot.borrowed if self.keeper else 0
+            self._own_peak = max(self._own_peak, memory.rss - memory.shared - borrowed)
         host, gpu, worked = self._own_peak, 0, time.monotonic() - self._began
         if self.keeper is not None:
             self.keeper.at_report()

@@ -1,0 +1,65 @@
+"""A second driver on the same node: one that shares it, and one that is killed."""
+
+import json
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import ray
+
+from integration import trainables
+from integration.lab import Lab, agents, finished, templates, wait_until
+from integration.test_guard import hold_the_second
+from tune_headroom import MemoryAwareScheduler
+
+
+def sweep(lab, mib):
+    space = {"mib": mib, "seconds": 0.4}
+    return lab.fit(trainables.steady, space, num_samples=6, scheduler=MemoryAwareScheduler())
+
+
+def main(address, folder, mib):
+    ray.init(address=address)
+    lab = Lab(Path(folder))
+    if not mib:
+        hold_the_second(lab)
+    lab.signal("connected")
+    trainables.wait_for({"log": lab.log}, "go")
+    sys.exit(finished(sweep(lab, mib)) != 6)
+
+
+@contextmanager
+def other_driver(folder, mib=0):
+    folder.mkdir()
+    arguments = json.dumps([ray.get_runtime_context().gcs_address, str(folder), mib])
+    code = f"import integration.test_two_drivers as test; test.main(*{arguments})"
+    with subprocess.Popen([sys.executable, "-c", code]) as process:
+        try:
+            yield process, Lab(folder)
+        finally:
+            process.kill()
+
+
+def test_two_sweeps_share_one_kill_line_and_both_get_on(lab, clusters):
+    """Either alone would fill the room, and Ray has CPUs for all of both."""
+    clusters.start(cpus=16, room=3000)
+    with other_driver(lab.folder / "other", mib=500) as (driver, other):
+        wait_until((other.folder / "connected").exists)
+        other.signal("go")
+        assert finished(sweep(lab, 500)) == 6
+        assert driver.wait(120) == 0
+    assert not lab.journal("requeue") + other.journal("requeue")
+    ends = [[s["at"] for s in each.events("step") if s["step"] == 4] for each in (lab, other)]
+    assert max(min(times) for times in ends) < min(max(times) for times in ends)
+
+
+@pytest.mark.usefixtures("cluster")
+def test_a_killed_driver_leaves_nothing_suspended_and_nothing_running(lab):
+    with other_driver(lab.folder / "other") as (driver, other):
+        wait_until(other.stopped_processes)
+        assert agents()
+        assert templates()
+        driver.kill()
+        wait_until(lambda: not (other.stopped_processes() or agents() or templates()))
