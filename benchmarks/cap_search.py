@@ -3,33 +3,35 @@
 import math
 from collections.abc import Callable
 
-_CLEARLY_SLOWER = 1.05
+from benchmarks.runs import Result, Run
+from benchmarks.scenarios import replay
+from benchmarks.workloads import WORKLOADS
+from tune_headroom.sim import FixedCap
 
 
-def find_best_cap(
-    seconds_at: Callable[[int, float], float], *, start: int, lowest: int, highest: int
-) -> int:
-    """Walk from `start` to the better neighbour, in strides that shrink to one.
+def seconds(result: Result) -> float:
+    return result.seconds if result.ending == "completed" and not result.lost else math.inf
 
-    `seconds_at(cap, give_up_after)` times a sweep, and returns infinity for one that was given
-    up or lost a trial.
+
+def find_best_cap(run: Run, result_at: Callable[[int, float], Result]) -> int:
+    """Walks up while that is faster, or else down, from the highest cap that is simulated safe.
+
+    `result_at(cap, give_up_after)` times a sweep.
     """
-    best = min(max(start, lowest), highest)
-    seconds = {best: seconds_at(best, math.inf)}
-    stride = max(1, best // 4)
-    while stride:
-        # Downwards first: a cap that overflows can take long to give up.
-        untried = [
-            cap
-            for cap in (best - stride, best + stride)
-            if lowest <= cap <= highest and cap not in seconds
-        ]
-        if not untried:
-            stride //= 2
-            continue
-        cap = untried[0]
-        seconds[cap] = seconds_at(cap, seconds[best] * _CLEARLY_SLOWER)
-        # While no cap has worked at all, lower is the way to one that does.
-        if seconds[cap] < seconds[best] or (math.isinf(seconds[best]) and cap < best):
+    workload = WORKLOADS[run.workload]
+    scenario = replay(workload, run.seed, run.trials)
+    start = workload.safe_cap
+    while start < workload.cpus and not FixedCap(scenario, start + 1).run().kills:
+        start += 1
+    results = {start: result_at(start, math.inf)}
+    best = start
+    for step in (1, -1):
+        # Below a cap that suffered no kill there is nothing to gain.
+        while 0 < (cap := best + step) <= workload.cpus and (step > 0 or results[best].kills):
+            results[cap] = results.get(cap) or result_at(cap, seconds(results[best]))
+            if seconds(results[cap]) >= seconds(results[best]) and results[best].lost == 0:
+                break
+            if results[cap].lost and step > 0:
+                break
             best = cap
     return best

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from benchmarks.cap_search import find_best_cap
+from benchmarks.cap_search import find_best_cap, seconds
 from benchmarks.runs import CAP_SEARCH, Result, ResultsFile, Run
 from benchmarks.workloads import START_SECONDS, WORKLOADS
 
@@ -48,17 +48,12 @@ class Matrix:
         return None
 
     def _search_best_cap(self, run: Run) -> int:
-        def seconds_at(cap: int, give_up_after: float) -> float:
-            result = self._result(replace(run, policy=CAP_SEARCH, cap=cap), give_up_after)
-            return result.seconds if result.ending == "completed" and not result.lost else math.inf
+        def result_at(cap: int, give_up_after: float = math.inf) -> Result:
+            return self._result(replace(run, policy=CAP_SEARCH, cap=cap), give_up_after)
 
         if self._caps:
-            return min(self._caps, key=lambda cap: seconds_at(cap, math.inf))
-        workload = WORKLOADS[run.workload]
-        start = (workload.safe_cap + workload.mean_cap + 1) // 2
-        return find_best_cap(
-            seconds_at, start=start, lowest=workload.safe_cap, highest=workload.cpus
-        )
+            return min(self._caps, key=lambda cap: seconds(result_at(cap)))
+        return find_best_cap(run, result_at)
 
 
 def _time_limit(run: Run) -> float:

@@ -61,12 +61,6 @@ class Workload:
         """The most trials at once that cannot overflow, whatever is drawn."""
         return int(self.room_mib // max(self._peaks_of_space))
 
-    @property
-    def mean_cap(self) -> int:
-        """How many trials of the mean size fit."""
-        mean = sum(self._peaks_of_space) / len(self._peaks_of_space)
-        return min(self.cpus, int(self.room_mib // mean))
-
     @cached_property
     def _peaks_of_space(self) -> list[float]:
         return [self.peak_mib(config) for config in self.configs(seed=0, count=2000)]

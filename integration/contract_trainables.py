@@ -25,7 +25,10 @@ def checkpoint_of(step):
 
 def saved_step():
     checkpoint = tune.get_checkpoint()
-    return int(Path(checkpoint.path, "step").read_text()) if checkpoint else 0
+    if checkpoint is None:
+        return 0
+    with checkpoint.as_directory() as folder:
+        return int(Path(folder, "step").read_text())
 
 
 def is_nth_config(config, place):

@@ -121,6 +121,19 @@ def when(condition, action):
     assert happened.is_set()
 
 
+class BetweenSteps(tune.Callback):
+    """Acts on the driver's own thread. A raylet dies with the thread that started it."""
+
+    def __init__(self, action):
+        self.action = action
+
+    def on_step_end(self, **info):
+        self.action()
+
+    def __reduce__(self):
+        return tune.Callback, ()
+
+
 def outsider(mib, seconds):
     """Another program, which holds memory for a while."""
     code = f"import time; block = b'x' * ({mib} << 20); print(flush=True); time.sleep({seconds})"

@@ -11,7 +11,7 @@ from ray import tune
 import tune_headroom
 from integration import trainables
 from integration.fakegpu import FakeCards
-from integration.lab import agents, finished, when
+from integration.lab import BetweenSteps, agents, finished, when
 from integration.nodes import headed_by_a_node_without_cpus
 from tune_headroom import HeadroomError, MemoryAwareScheduler
 from tune_headroom.units import GiB
@@ -72,13 +72,17 @@ def test_a_node_is_lost_and_another_joins(lab, nodes, near_its_limit):
     added = []
 
     def replace_it():
-        nodes.remove(doomed)
-        added.append(nodes.add(cpus=2))
-        lab.signal("replaced")
+        if not added and len(lab.events("step")) == 6:
+            nodes.remove(doomed)
+            added.append(nodes.add(cpus=2))
+            lab.signal("replaced")
 
     space = {"mib": 450, "seconds": 0.2, "last_step_awaits": "replaced"}
-    with when(lambda: len(lab.events("step")) == 6, replace_it):
-        results = lab.fit(trainables.steady, space, num_samples=4, scheduler=MemoryAwareScheduler())
+    options = {
+        "scheduler": MemoryAwareScheduler(),
+        "run": {"callbacks": [BetweenSteps(replace_it)]},
+    }
+    results = lab.fit(trainables.steady, space, num_samples=4, **options)
     assert finished(results) == (4 if near_its_limit else 2)
     assert {step["node"] for step in lab.events("step") if step["step"] == 4} == {added[0].node_id}
     reasons = [record["reason"] for record in lab.journal("requeue")]

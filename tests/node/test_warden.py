@@ -8,6 +8,7 @@ import uuid
 
 import psutil
 import pytest
+from filelock import FileLock
 
 from tune_headroom.config.sizes import PoolRule, Size
 from tune_headroom.core.readings import Order, Orders
@@ -115,6 +116,13 @@ def test_two_sweeps_do_not_spend_the_same_free_bytes(sweep):
     assert second.reading.pools[0].promised > 600 * MiB
     first.leases.clear()
     second.until(lambda: first.tick() or second.phase(1) == "running")
+
+
+def test_an_agent_that_is_frozen_with_the_boards_lock_stops_no_other(sweep, tmp_path):
+    sweep = sweep()
+    with FileLock(tmp_path / "board.lock"):
+        sweep.start(1)
+        sweep.until(lambda: sweep.phase(1) == "running")
 
 
 def test_the_sweep_that_holds_less_is_owed_its_next_trial():

@@ -4,7 +4,9 @@ An actor is started a little before there is room for its trial, and waits at it
 trial in line keeps a reservation in the node's outlook; others pass it only if they leave that be.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from tune_headroom.core.decisions import Decision
 from tune_headroom.core.knowledge import Knowledge
@@ -79,11 +81,23 @@ class Round:
         elif book:
             self._note_wait(lease.ticket, lease.cards)
             fit = fit or self._fit_without_juniors(lease)
+            if fit is not None and lease is next(a for a in self._node.leases.values() if not a.go):
+                fit = self._as_promised(lease, fit)
         else:
             return False
         if fit is not None:
             self._outlook.book(fit, credit, self._outlook.until_gate(lease))
         return True
+
+    def _as_promised(self, lease: Lease, fit: Fit) -> Fit:
+        """Those that pass a trial may end late, and must not thereby open a gap for yet more."""
+        made_at, due = lease.promise or (math.inf, math.inf)
+        if due < math.inf and any(
+            a.go and a.let_go_at >= made_at for a in self._node.leases.values()
+        ):
+            return replace(fit, start=min(fit.start, self._outlook.column_at(due)))
+        lease.promise = (self._now, self._outlook.time_of(fit.start))
+        return fit
 
     def _fit_without_juniors(self, lease: Lease) -> Fit | None:
         """Later actors at their gates can be withdrawn, so they cannot cost a trial its turn."""
@@ -281,7 +295,7 @@ class Round:
         return lease
 
     def _let_go(self, lease: Lease, fit: Fit) -> None:
-        lease.go, lease.cards = True, fit.cards
+        lease.go, lease.cards, lease.let_go_at = True, fit.cards, self._now
         lease.duration = self._knowledge.timer.duration(lease.ticket)
         lease.upfront = int(fit.profiles[self._node.host][0])
         for pool, claim in fit.claims.items():

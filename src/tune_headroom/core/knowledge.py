@@ -57,6 +57,7 @@ class Knowledge:
     def review(self, lease: Lease) -> None:
         for kind, pool in {pool.kind: pool for pool in lease.pools}.items():
             self.sizers[kind].review(lease, pool.usable())
+        self.sizers["host"].review_swing(lease)
         self.timer.review(lease)
 
     def conclude(self, lease: Lease, *, complete: bool, failed: bool) -> Lesson:
@@ -76,12 +77,15 @@ class Knowledge:
         length = lease.ticket.iteration + lease.reports if complete else None
         return Lesson(sizes, curves, duration, length)
 
-    def recall(self, trial: str, lesson: Lesson) -> None:
+    def recall(self, trial: str, settings: Settings, lesson: Lesson) -> None:
+        """Learns from a trial of an earlier run."""
+        self.add(trial, settings, {})
         for kind, (value, exact) in lesson.sizes.items():
             self.sizers[kind].recall(trial, value, exact)
         for kind, curve in lesson.curves.items():
             self.sizers[kind].growth.learn(curve)
         self.timer.recall(trial, lesson.duration, lesson.length)
+        self.retire(trial)
         self._note_length()
 
     def _note_length(self) -> None:

@@ -90,6 +90,9 @@ class Lease:
     held: bool = False
     evicted: str | None = None
     paused: bool = False
+    let_go_at: float = float("-inf")
+    promise: tuple[float, float] | None = None
+    """While it is first at the gate: when it was given a time to start, and that time."""
     denied_since: float | None = None
     shared_at: dict[Kind, float] = field(default_factory=dict)
     """When another of our trials last held memory in its pool."""
@@ -100,6 +103,8 @@ class Lease:
     claims: dict[Kind, int] = field(default_factory=dict)
     doubts: dict[Kind, int] = field(default_factory=dict)
     """Growth beyond the claim that nothing has ruled out yet."""
+    brief: int = 0
+    """The part of its host claim that it needs only now and then."""
     traces: dict[Kind, Trace] = field(default_factory=dict)
     worked: float = 0.0
     reports: int = 0

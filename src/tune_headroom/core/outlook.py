@@ -88,6 +88,13 @@ class Outlook:
             self._charge(pool, timeline)
         self.timelines[node.host].take(flat(awaited))
 
+    def time_of(self, column: int) -> float:
+        known = self.foresees and column < COLUMNS - 1
+        return self._now + column * self._column_s if known else math.inf
+
+    def column_at(self, time: float) -> int:
+        return max(math.ceil((time - self._now) / self._column_s), 0)
+
     def _columns(self, seconds: float | None) -> int:
         if seconds is None or self._column_s == math.inf:
             return COLUMNS
@@ -109,7 +116,7 @@ class Outlook:
         timeline.take(flat(fresh, COLUMNS if slow else min(self._columns(0), COLUMNS - 1)))
         for worker in (*node.spares, *node.guests):
             timeline.take(flat(node.used_by(worker, pool)))
-        running = []
+        running = {}
         for lease in node.leases.values():
             if not lease.go or pool not in lease.pools:
                 timeline.take(flat(self.holding(lease, pool)))
@@ -117,22 +124,28 @@ class Outlook:
             profile = self._running(lease, pool)
             # Those that the next in line found running will be gone in the end.
             timeline.take(profile[:-1] if self._is_senior(lease, profile) else profile)
-            running.append(lease)
-        timeline.kept = self._room_for_doubts(running, pool)
-        timeline.take(flat(timeline.kept, COLUMNS - 1))
+            running[lease] = min(len(profile), COLUMNS - 1)
+            timeline.shared = max(timeline.shared, self._lent(pool, lease.brief))
+        kept = self._room_for_doubts(running, pool)
+        timeline.kept = int(kept[0])
+        timeline.take(kept + timeline.shared)
 
-    def _room_for_doubts(self, running: list[Lease], pool: Pool) -> int:
+    def _lent(self, pool: Pool, brief: int) -> int:
+        return int(brief * self._policy.brief_share) if pool.policy.guarded else 0
+
+    def _room_for_doubts(self, running: Mapping[Lease, int], pool: Pool) -> Profile:
         """Room for any one trial to grow is enough for all of them to, one after another.
 
         Where the guard can hold a trial, it may also wait for what those ahead of it give back.
         """
         wary = self.open_ended or self._knowledge.sizers[pool.kind].wary
         trust = self._policy.trust if pool.policy.guarded and not wary else 0.0
-        kept = returned = 0.0
+        kept, returned = flat(0, COLUMNS - 1), 0.0
         for lease in sorted(running, key=lambda lease: _turn(lease, pool.kind)):
-            kept = max(kept, lease.doubts.get(pool.kind, 0) - trust * returned)
+            if (doubt := lease.doubts.get(pool.kind, 0) - trust * returned) > 0:
+                kept[: running[lease]] = np.maximum(kept[: running[lease]], doubt)
             returned += lease.claims.get(pool.kind, 0)
-        return int(kept)
+        return kept
 
     def until_gate(self, lease: Lease) -> int:
         if lease.phase != "starting" or lease.reused:
@@ -157,9 +170,11 @@ class Outlook:
         wait = self.until_gate(lease)
         if pool.kind in lease.alone:
             return flat(max(self.timelines[pool].usable, claim), left + wait)
-        profile = self._profile(pool, claim, lease.duration, lease.worked, left)
+        level = lease.claims.get(pool.kind, 0) - self._lent(pool, lease.brief)
+        level = max(level, 0) if lease.brief else claim
+        profile = self._profile(pool, level, lease.duration, lease.worked, left)
         profile = delayed(profile, wait, int(profile[0]))
-        return np.maximum(profile, max(used, min(lease.peak(pool.kind), claim)))
+        return np.maximum(profile, max(used, min(lease.peak(pool.kind), level)))
 
     def _profile(
         self, pool: Pool, claim: int, duration: float | None, worked: float, columns: int
@@ -195,6 +210,7 @@ class Outlook:
         host = self._node.host
         sizer = self._knowledge.sizers["host"]
         size, room = sizer.size(ticket), self._free_soon[host] + credit
+        room += self.timelines[host].shared
         least = min(size.expected, self.timelines[host].usable * WHOLE) if size else 0
         if least * sizer.growth.shape[0] > room:
             return False
@@ -233,7 +249,8 @@ class Outlook:
             claim = self.claim(ticket, pool)
             if claim is not None:
                 claims[pool] = claim
-                profiles[pool] = self._profile(pool, claim, duration, 0, self._columns(duration))
+                level = claim - self._covered(pool, claim)
+                profiles[pool] = self._profile(pool, level, duration, 0, self._columns(duration))
                 if self.is_whole(ticket, pool, claim):
                     profiles[pool] = flat(claim, len(profiles[pool]))
                 extra = credit.get(pool, 0) if credit else 0
@@ -248,6 +265,13 @@ class Outlook:
         open_then = sorted((card for card in starts if starts[card][start]), key=self._preference)
         chosen = [self._node.host, *open_then[:count]]
         return Fit(start, {p: claims[p] for p in chosen}, {p: profiles[p] for p in chosen})
+
+    def _covered(self, pool: Pool, claim: int) -> int:
+        """The part of a new claim for which room is set aside already."""
+        if not (shared := self.timelines[pool].shared):
+            return 0
+        growth = max(claim - self._knowledge.timer.base, 0)
+        return min(self._lent(pool, self._knowledge.sizers[pool.kind].brief(growth)), shared)
 
     def is_whole(self, ticket: Ticket, pool: Pool, claim: int) -> bool:
         """Whether the trial is to have the pool to itself until it ends."""

@@ -9,6 +9,8 @@ from tune_headroom.core.readings import Kind
 class PoolPolicy:
     risk: float
     """The accepted chance that a trial outgrows its reservation."""
+    wary_risk: float
+    """The same where that would show late, and so cost much work."""
     worst_risk: float
     """The same for its reservation and its doubt together."""
     margin: float
@@ -21,6 +23,8 @@ class PoolPolicy:
     """The guard can hold growth here, so memory may be lent and guesses may be bolder."""
     neighbour_share: float
     """A program that was there before the sweep and holds less than this share is background."""
+    first_share: float = 0.32
+    """Without a guard, the least that a trial keeps after a first sign of its size."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +33,7 @@ class Policy:
         default_factory=lambda: {
             "host": PoolPolicy(
                 risk=0.5,
+                wary_risk=0.2,
                 worst_risk=0.05,
                 margin=0.01,
                 cold_share=0.15,
@@ -37,7 +42,8 @@ class Policy:
                 neighbour_share=0.25,
             ),
             "gpu": PoolPolicy(
-                risk=0.02,
+                risk=0.1,
+                wary_risk=0.02,
                 worst_risk=0.02,
                 margin=0.02,
                 cold_share=1.0,
@@ -61,8 +67,8 @@ class Policy:
     """How many actors may wait for no set time, once trials' lengths are known."""
     reused_share: float = 0.85
     """For short trials, reused actors are as many as would fill this share at the mean size."""
-    wary_risk: float = 0.2
-    """The most risk taken where long trials grow late, so that an eviction would cost hours."""
+    brief_share: float = 0.75
+    """How much is lent out of what a trial needs only now and then."""
     trust: float = 0.5
     """The share of what earlier trials will give back that a trial's doubt may count on."""
     pace: float = 1.05

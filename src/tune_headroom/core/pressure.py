@@ -31,6 +31,8 @@ class Occupant:
     started: bool = True
     pausable: bool = False
     """It can be saved at its next report."""
+    rest: int = 0
+    """If it peaks only now and then, what it holds in between."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +61,8 @@ class _Watch:
     """Growth is counted from here."""
     held_since: float | None = None
     suspended_since: float | None = None
+    raised_since: float | None = None
+    """It is above its level of rest."""
 
 
 class Guard:
@@ -67,6 +71,9 @@ class Guard:
     Trials that have stopped growing come first, as they need nothing more. A trial is held when
     it grows while one ahead of it is short of what it may still need. The first is never held on
     another's account, so one trial can always finish.
+
+    Trials that peak only now and then take turns: ahead of all others while they are raised, since
+    they soon give that back, and behind all others while they rest.
     """
 
     def __init__(self) -> None:
@@ -81,7 +88,11 @@ class Guard:
         running = [occupant for occupant in occupants if occupant.started]
         noise = max(2 * MiB, pressure.reserve // (4 * max(len(running), 1)))
         growing = {o.lease for o in running if o.used > self._watches[o.lease].mark + noise}
-        order = sorted(running, key=lambda o: (self._needy(o, growing), o.rank, o.lease))
+        for occupant in running:
+            watch = self._watches[occupant.lease]
+            raised = occupant.rest and occupant.used > occupant.rest + noise
+            watch.raised_since = (watch.raised_since or now) if raised else None
+        order = sorted(running, key=lambda occupant: self._turn(occupant, growing))
 
         line = pressure.reserve // 8 + min(falling, pressure.reserve // 2)
         if len(occupants) == 1 and not pressure.returning:
@@ -111,6 +122,14 @@ class Guard:
         then, before = self._last or (now, headroom)
         self._last = (now, headroom)
         return int(max(before - headroom, 0) * _REACTION_S / max(now - then, _REACTION_S / 3))
+
+    def _turn(self, occupant: Occupant, growing: set[int]) -> tuple[int, bool, float, int]:
+        lease, needy = occupant.lease, self._needy(occupant, growing)
+        watch = self._watches[lease]
+        if watch.raised_since is not None:
+            return 0, needy, watch.raised_since, lease
+        resting = occupant.rest and lease not in growing and watch.held_since is None
+        return 2 if resting else 1, needy, occupant.rank, lease
 
     def _needy(self, occupant: Occupant, growing: set[int]) -> bool:
         held = self._watches[occupant.lease].held_since is not None
@@ -180,7 +199,7 @@ class Guard:
             watch.mark = min(watch.mark, occupant.used)
             need = occupant.claim - occupant.used if self._needy(occupant, growing) else 0
             slack = min(slack, available - max(need, 0))
-            available += occupant.used
+            available += occupant.used - (0 if watch.raised_since is None else occupant.rest)
         return remedies
 
     def _turn_away(self, now: float, occupants: Sequence[Occupant]) -> list[Remedy]:

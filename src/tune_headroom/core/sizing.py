@@ -15,6 +15,7 @@ from tune_headroom.units import MiB
 _CONSISTENT = 1.2
 """Growth still to come counts as known when its high and low factors are this close."""
 _FEW_TRIALS = 6
+_KEPT_SWINGS = 32
 _REVISED_AT = 1.15
 _SHORTEST_PLATEAU_S = 0.5
 
@@ -39,10 +40,13 @@ class Sizer:
         self._pool_policy = policy.pools[kind]
         self._sizes: dict[str, Size | None] = {}
         self._version = -1
+        self._risk = 0.0
         self._observed: dict[str, tuple[int, bool]] = {}
         self._early_claims: dict[str, int] = {}
         """For running trials that gave a first sign of their size, while no more is known."""
+        self._brief_shares: dict[str, float] = {}
         self._recent_peaks: deque[int] = deque(maxlen=16)
+        self.note_length(None)
 
     def add(self, trial: str, settings: Settings, hint: int | None = None) -> None:
         self.estimator.add(trial, settings, guess=hint)
@@ -66,7 +70,7 @@ class Sizer:
         missing = [ticket for ticket in tickets if ticket.trial not in self._sizes]
         estimates = self.estimator.predict_many([t.trial for t in missing]) if missing else []
         self._version = self.estimator.version
-        risk = min(self._pool_policy.risk, self._policy.wary_risk if self.wary else 1.0)
+        risk = self._risk
         for ticket, estimate in zip(missing, estimates, strict=True):
             hint = ticket.hints.get(self.kind)
             if hint is not None and not self.estimator.evidence:
@@ -80,9 +84,13 @@ class Sizer:
                 self._sizes[ticket.trial] = Size(int(expected), int(upper), int(worst))
 
     def note_length(self, seconds: float | None) -> None:
-        wary = (seconds or 0) > BRIEF_HOLD_S and self.growth.is_late
-        if wary != self.wary:
-            self.wary = wary
+        """The later in a trial an underestimate shows, the more it costs."""
+        policy, late = self._pool_policy, self.growth.is_late
+        self.wary = (seconds or 0) > BRIEF_HOLD_S and late
+        costly = self.wary if policy.guarded else late or not self.growth.completed
+        risk = policy.wary_risk if costly else policy.risk
+        if risk != self._risk:
+            self._risk = risk
             self._sizes.clear()
 
     def survey(self, tickets: Sequence[Ticket]) -> None:
@@ -120,6 +128,22 @@ class Sizer:
         if size is None:
             return int(usable * self._pool_policy.early_share)
         return min(size.worst, self._while_few(size, usable), usable)
+
+    def brief(self, growth: int) -> int:
+        """How much of its growth a trial is expected to need only now and then."""
+        shares = sorted(self._brief_shares.values())
+        return int(growth * shares[len(shares) // 4]) if shares else 0
+
+    def review_swing(self, lease: Lease) -> None:
+        trace, trial = lease.traces.get(self.kind), lease.ticket.trial
+        if trace is None or not trace.is_steady:
+            lease.brief = self.brief(max(lease.claims.get(self.kind, 0) - lease.base, 0))
+            return
+        lease.brief = trace.brief
+        if trace.has_shape:
+            self._brief_shares[trial] = trace.brief / trace.growth
+            if len(self._brief_shares) > _KEPT_SWINGS:
+                del self._brief_shares[next(iter(self._brief_shares))]
 
     def review(self, lease: Lease, usable: int) -> None:
         """Learns from a running trial, and brings its reservation up to date."""
@@ -174,11 +198,15 @@ class Sizer:
         doubled = trace.scaled(policy.unseen_growth)
         flat_for = lease.worked - trace.grew_at
         levelled = flat_for >= max(_SHORTEST_PLATEAU_S, trace.grew_at)
-        if self._pool_policy.guarded and (lease.reports or levelled):
+        if not (lease.reports or levelled):
+            return max(granted, trace.peak if self._pool_policy.guarded else doubled)
+        if self._pool_policy.guarded:
             early = max(min(share, int(trace.peak * policy.plateau_factor)), trace.peak)
-            self._early_claims[lease.ticket.trial] = early
-            return early
-        return max(granted, trace.peak if self._pool_policy.guarded else doubled)
+        else:
+            ahead = doubled if levelled else trace.scaled(policy.plateau_factor)
+            early = min(max(int(usable * self._pool_policy.first_share), ahead), usable)
+        self._early_claims[lease.ticket.trial] = early
+        return early
 
     def conclude(self, lease: Lease, *, complete: bool, failed: bool) -> tuple[int, bool] | None:
         """Learns from an attempt that has ended. Gives the value learned, and if it is exact."""

@@ -50,6 +50,8 @@ class Timeline:
         """Bytes that ended trials have not given back."""
         self.kept = 0
         """Bytes set aside for doubts, and not counted as free."""
+        self.shared = 0
+        """Bytes set aside for brief peaks, which trials take in turn."""
 
     def take(self, profile: Profile, start: int = 0) -> None:
         end = min(start + len(profile), COLUMNS)

@@ -74,6 +74,8 @@ def _follow(lease: Lease, worker: WorkerReading, knowledge: Knowledge, now: floa
         if _is_shared(lease, pool, used):
             lease.shared_at[pool.kind] = now
     measure(lease, peaks)
+    if trace := lease.traces.get("host"):
+        trace.note_use(worker.worked, worker.used.get(node.host.id, 0))
 
 
 def note_running(lease: Lease, worked: float, now: float) -> None:
@@ -133,4 +135,5 @@ def _order(lease: Lease) -> Order:
     # Others are not held for the doubt about a trial that has stopped growing: it could be hours.
     trace = lease.traces.get("host")
     doubt = 0 if trace and trace.is_steady else lease.doubts.get("host", 0)
-    return Order(lease.worker, lease.go, upfront, claim + doubt, rank, worth)
+    rest = claim - lease.brief if lease.brief else 0
+    return Order(lease.worker, lease.go, upfront, claim + doubt, rank, worth, rest)

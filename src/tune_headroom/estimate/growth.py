@@ -13,6 +13,32 @@ STAGES = 20
 _KEPT_TRIALS = 32
 _KEPT_POINTS = 128
 _NOISE = 8 * MiB
+_SWING = 0.2
+_MOSTLY = 3.0
+
+
+@dataclass(slots=True)
+class Swing:
+    """Follows a trial that has come down from its peak, as after loading or validating."""
+
+    rest: int = 0
+    """The level that it keeps to when it is well below its peak."""
+    rested: float = 0.0
+    """Working seconds at that level, since it first came down."""
+    raised: float = 0.0
+    _worked: float = 0.0
+    _used: int = 0
+    _was_low: bool = False
+
+    def note(self, worked: float, used: int, low: bool) -> None:
+        if self._was_low:
+            self.rested += worked - self._worked
+        elif self.rested:
+            self.raised += worked - self._worked
+        # One low reading may be taken on the way up or down.
+        if low and self._was_low and abs(used - self._used) <= max(_NOISE, 0.05 * used):
+            self.rest = max(self.rest, used)
+        self._worked, self._used, self._was_low = worked, used, low
 
 
 @dataclass(slots=True)
@@ -29,6 +55,7 @@ class Trace:
     """The peak as of the latest report."""
     by_time: list[tuple[float, int]] = field(default_factory=list)
     by_report: list[tuple[int, int]] = field(default_factory=list)
+    swing: Swing = field(default_factory=Swing)
 
     @property
     def growth(self) -> int:
@@ -37,6 +64,21 @@ class Trace:
     @property
     def is_steady(self) -> bool:
         return self.steady_reports >= 2
+
+    @property
+    def has_shape(self) -> bool:
+        return self.growth >= 4 * _NOISE
+
+    @property
+    def brief(self) -> int:
+        """The part of its peak that it holds only now and then."""
+        swing = self.swing
+        known = swing.rest and swing.rested > _MOSTLY * swing.raised
+        return max(self.peak - swing.rest, 0) if known else 0
+
+    def note_use(self, worked: float, used: int) -> None:
+        low = self.peak - used > max(_SWING * self.growth, 4 * _NOISE)
+        self.swing.note(worked, used, low)
 
     def scaled(self, factor: float) -> int:
         return int(self.peak + self.growth * (factor - 1))
@@ -66,7 +108,7 @@ class Trace:
 
     def curve(self, worked: float) -> "Curve | None":
         """None where the trial grew too little to have a shape."""
-        if self.growth < 4 * _NOISE or worked <= 0:
+        if not self.has_shape or worked <= 0:
             return None
 
         def share(peak: int) -> float:

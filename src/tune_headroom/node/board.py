@@ -13,6 +13,7 @@ import psutil
 from filelock import FileLock
 
 FORMAT = 1
+_PATIENCE_S = 0.2
 _STALE_S = 10.0
 _ABANDONED_S = 24 * 3600.0
 
@@ -45,13 +46,21 @@ class Board:
     def __init__(self, directory: Path, name: str) -> None:
         self._directory = directory
         self._path = directory / f"{name}.leases"
-        self._lock = FileLock(directory / "board.lock", timeout=0.2)
+        self._lock = FileLock(directory / "board.lock")
+        self._stuck = False
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Raises TimeoutError while another agent is stuck with the lock."""
-        with self._lock:
+        """An agent that is frozen with the lock, as in a suspended job, must not stop the rest."""
+        try:
+            self._lock.acquire(timeout=0 if self._stuck else _PATIENCE_S, poll_interval=0.002)
+            self._stuck = False
+        except TimeoutError:
+            self._stuck = True
+        try:
             yield
+        finally:
+            self._lock.release()
 
     def post(self, notice: Notice) -> None:
         draft = self._path.with_suffix(".draft")

@@ -181,20 +181,17 @@ class Warden:
         }
         if not gated and now - self._board_at < _BOARD_EVERY_S:
             return
-        try:
-            with self._board.locked():
-                self._board_at, self._others = now, self._board.others()
-                running = {lease: w.used for lease, w in leased.items() if w.granted}
-                pools = [self._with_promises(pool, owed=False) for pool in self._pools]
-                for lease in grants.grant(orders.leases, pools, running, gated):
-                    worker = leased[lease]
-                    assert worker.slot is not None
-                    if self._would_be_confused(worker, leased.values()):
-                        continue
-                    worker.granted, worker.slot.gate, self._granted_at = True, Gate.OPEN, now
-                self._post(orders, leased)
-        except TimeoutError:
-            return
+        with self._board.locked():
+            self._board_at, self._others = now, self._board.others()
+            running = {lease: w.used for lease, w in leased.items() if w.granted}
+            pools = [self._with_promises(pool, owed=False) for pool in self._pools]
+            for lease in grants.grant(orders.leases, pools, running, gated):
+                worker = leased[lease]
+                assert worker.slot is not None
+                if self._would_be_confused(worker, leased.values()):
+                    continue
+                worker.granted, worker.slot.gate, self._granted_at = True, Gate.OPEN, now
+            self._post(orders, leased)
 
     def _would_be_confused(self, worker: Worker, others: Iterable[Worker]) -> bool:
         """Where only a card's total can be read, two first allocations cannot be told apart."""
@@ -270,6 +267,7 @@ class Warden:
             order.rank,
             work=0.0 if slot.is_saved else max(worked - max(slot.saved_at, 0.0), 1e-3),
             worth=order.worth,
+            rest=order.rest,
             at_gate=slot.position == Position.BETWEEN_REPORTS,
             started=worker.granted,
             pausable=bool(slot.pausable),

@@ -182,6 +182,7 @@ class Agent:
             order.rank,
             work=0.0 if saved else max(attempt.worked - attempt.saved_at, 1e-3),
             worth=order.worth,
+            rest=order.rest,
             at_gate=at_gate,
             started=attempt.started or actor.gate_open,
             pausable=self._scenario.checkpoints and attempt.reports > 0,

@@ -27,6 +27,7 @@ class Outcome:
     mistaken: int = 0
     """Memory failures that were taken for the user's own. Tune would have lost those trials."""
     restarts: int = 0
+    faults: int = 0
     useful: float = 0.0
     wasted: float = 0.0
     started_at: dict[str, float] = field(default_factory=dict)
@@ -83,7 +84,8 @@ class Driver(ABC):
 
     def _suffer(self, fault: Fault) -> None:
         machine = self.machines[fault.node]
-        if fault.lost == "node":
+        self.outcome.faults += 1
+        if fault.what == "node":
             machine.lost = True
             for actor in list(machine.actors.values()):
                 if actor.state != "idle":

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from functools import partial
 
 from tune_headroom.core.decisions import Decision
-from tune_headroom.core.ledger import Demand, Lease
+from tune_headroom.core.knowledge import Lesson
+from tune_headroom.core.ledger import Demand, Lease, Record
 from tune_headroom.core.oom import OutOfMemory
 from tune_headroom.core.planner import Planner
 from tune_headroom.core.policy import Policy
@@ -19,6 +20,7 @@ from tune_headroom.sim.machine import Machine, News
 from tune_headroom.sim.scenario import Fault, Job, Scenario
 
 _AGENT_RESTART_S = 2.0
+_STALL_S = 5.0
 _SYNCS_PER_QUIET_TRIAL = 24
 
 
@@ -40,6 +42,10 @@ class _Link:
         self.agent = Agent(self.machine, self._scenario, self._clock, self.stir)
         self.stir()
 
+    def replace_agent(self) -> None:
+        if not (self.agent.alive or self.machine.lost):
+            self.start_agent()
+
     def stir(self) -> None:
         self.stirred_at = self._clock.now
         starting = any(a.state == "gated" and not a.gate_open for a in self.machine.actors.values())
@@ -59,7 +65,12 @@ class Headroom(Driver):
         planner_class: type[Planner] = Planner,
     ) -> None:
         super().__init__(scenario)
-        self.planner = planner_class(policy, reorder=scenario.reorder, reuse=scenario.reuse)
+        self._new_planner = partial(
+            planner_class, policy, reorder=scenario.reorder, reuse=scenario.reuse
+        )
+        self.planner = self._new_planner()
+        self._lessons: list[tuple[Job, Lesson]] = []
+        self._stalled_until = 0.0
         self.log: list[tuple[float, Decision]] = []
         self._jobs = {job.name: job for job in scenario.jobs}
         self._undrawn = deque(scenario.jobs)
@@ -86,28 +97,53 @@ class Headroom(Driver):
                 break
         return drawn
 
-    def _enqueue(self, job: Job) -> None:
+    def _enqueue(self, job: Job, record: Record | None = None) -> None:
         iteration, now = self._attempt(job).reports, self.clock.now
         self.planner.enqueue(
-            job.name, job.settings, self._demand, now, hints=job.hints, iteration=iteration
+            job.name,
+            job.settings,
+            self._demand,
+            now,
+            hints=job.hints,
+            record=record,
+            iteration=iteration,
         )
 
     def _suffer(self, fault: Fault) -> None:
         super()._suffer(fault)
         link = self._links[self.machines[fault.node].name]
-        if not link.agent.alive:
-            return
-        link.agent.die()
-        if fault.lost == "agent":
-            self.clock.after(_AGENT_RESTART_S, link.start_agent)
-        else:
+        if fault.what == "node":
+            link.agent.die()
             self.planner.lose_node(link.machine.name, self.clock.now)
+        elif fault.what == "agent":
+            link.agent.die()
+            self.clock.after(_AGENT_RESTART_S, link.replace_agent)
+        else:
+            self._stalled_until = self.clock.now + _STALL_S
+            if fault.what == "driver":
+                self._restore()
+
+    def _restore(self) -> None:
+        """A new planner knows only what the journal and the trials' records hold."""
+        tickets, self.planner = self.planner.tickets, self._new_planner()
+        self._spares = {}
+        for link in self._links.values():
+            link.machine.abandon()
+            link.agent.die()
+            link.replace_agent()
+        for index, (job, lesson) in enumerate(self._lessons):
+            self.planner.knowledge.recall(f"past/{index}", job.settings, lesson)
+        for trial, ticket in tickets.items():
+            self._enqueue(self._jobs[trial], ticket.record)
 
     def _sync(self, link: _Link) -> None:
         lags, now = self.scenario.lags, self.clock.now
-        if link.agent.alive and not link.machine.lost:
+        if now < self._stalled_until:
+            link.alarm.within(self._stalled_until - now)
+        elif link.agent.alive:
             link.synced_at, link.sent = now, self.planner.orders(link.machine.name)
-            self.clock.after(lags.message, partial(self._receive, link, link.agent.sync(link.sent)))
+            reading = link.agent.sync(link.sent)
+            self.clock.after(lags.message, partial(self._receive, link, reading, self.planner))
             link.sync_after(min(max(now - link.stirred_at, lags.calm_sync), self._longest_quiet))
 
     def _read(self, link: _Link, reading: NodeReading) -> None:
@@ -115,8 +151,12 @@ class Headroom(Driver):
         resources = {"CPU": hardware.slots, "GPU": len(hardware.cards)}
         self.planner.read(link.machine.name, resources, reading, self.clock.now)
 
-    def _receive(self, link: _Link, reading: NodeReading) -> None:
-        if not link.machine.lost:
+    def _receive(self, link: _Link, reading: NodeReading, planner: Planner) -> None:
+        if self.clock.now < self._stalled_until:
+            self.clock.after(
+                self._stalled_until - self.clock.now, partial(self._receive, link, reading, planner)
+            )
+        elif planner is self.planner and not link.machine.lost:
             self._read(link, reading)
             self._plan()
 
@@ -185,7 +225,9 @@ class Headroom(Driver):
 
     def _end(self, lease: Lease, *, complete: bool, failed: bool) -> None:
         self.planner.end(lease, self.clock.now)
-        self.planner.conclude(lease, complete=complete, failed=failed)
+        lesson = self.planner.conclude(lease, complete=complete, failed=failed)
+        if self.scenario.faults:
+            self._lessons.append((self._jobs[lease.ticket.trial], lesson))
         self._links[lease.node.id].sync_after(self.scenario.lags.message)
 
     def _ended(self, machine: Machine, actor: Actor, *, complete: bool) -> None:

@@ -94,6 +94,13 @@ class Machine:
             self.stop(actor, kill=True)
             self._tell(self, actor, news)
 
+    def abandon(self) -> None:
+        """Its driver has gone. What the actors still hold is no later driver's."""
+        for actor in self.actors.values():
+            self.stop(actor, kill=True)
+            actor.id = actor.attempt.lease = -abs(actor.id)
+        self.actors = {actor.id: actor for actor in self.actors.values()}
+
     def host_outsider(self, pid: int, outsider: Outsider, size: int) -> None:
         self.settle()
         _, used, peak = self.outsiders.get(pid, (None, 0, 0))

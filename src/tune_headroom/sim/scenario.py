@@ -86,7 +86,8 @@ class Outsider:
 @dataclass(frozen=True, slots=True)
 class Fault:
     at: float
-    lost: Literal["agent", "node"]
+    what: Literal["agent", "node", "stall", "driver"]
+    """An agent or a node is lost. The driver stalls, or is interrupted and restores the sweep."""
     node: int = 0
 
 

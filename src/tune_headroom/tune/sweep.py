@@ -80,11 +80,8 @@ class Sweep:
         self._waited: set[str] = set()
 
     def _learn_from(self, prefix: str, records: Iterable[journal.Record]) -> None:
-        knowledge = self.planner.knowledge
         for trial, settings, lesson in recorder.lessons(records):
-            knowledge.add(f"{prefix}past/{trial}", settings, {})
-            knowledge.recall(f"{prefix}past/{trial}", lesson)
-            knowledge.retire(f"{prefix}past/{trial}")
+            self.planner.knowledge.recall(f"{prefix}past/{trial}", settings, lesson)
 
     def _safely(self, action: Callable[[], T]) -> T:
         """A fault in our estimates must not end a sweep: try again without them."""
