@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 from benchmarks.runs import Result, Run
 from benchmarks.scenarios import replay
@@ -14,24 +15,25 @@ def seconds(result: Result) -> float:
 
 
 def find_best_cap(run: Run, result_at: Callable[[int, float], Result]) -> int:
-    """Walks up while that is faster, or else down, from the highest cap that is simulated safe.
+    """Walks down to a cap that suffers no kill, and up for as long as that is faster.
 
     `result_at(cap, give_up_after)` times a sweep.
     """
     workload = WORKLOADS[run.workload]
-    scenario = replay(workload, run.seed, run.trials)
+    # Real Ray kills a little earlier than the simulated one, and far more dearly.
+    scenario = replay(
+        replace(workload, room_mib=int(0.9 * workload.room_mib)), run.seed, run.trials
+    )
     start = workload.safe_cap
     while start < workload.cpus and not FixedCap(scenario, start + 1).run().kills:
         start += 1
     results = {start: result_at(start, math.inf)}
-    best = start
-    for step in (1, -1):
-        # Below a cap that suffered no kill there is nothing to gain.
-        while 0 < (cap := best + step) <= workload.cpus and (step > 0 or results[best].kills):
-            results[cap] = results.get(cap) or result_at(cap, seconds(results[best]))
-            if seconds(results[cap]) >= seconds(results[best]) and results[best].lost == 0:
-                break
-            if results[cap].lost and step > 0:
-                break
-            best = cap
-    return best
+
+    def best() -> int:
+        return min(results, key=lambda cap: seconds(results[cap]))
+
+    while (lowest := min(results)) > 1 and results[lowest].kills:
+        results[lowest - 1] = result_at(lowest - 1, seconds(results[best()]))
+    while (highest := max(results)) < workload.cpus and highest == best():
+        results[highest + 1] = result_at(highest + 1, seconds(results[highest]))
+    return best()

@@ -17,6 +17,15 @@ ROOT = Path(__file__).resolve().parents[2]
 MARK = "tune_headroom_guest"
 _DRIVERS = ("virtio_pci", "virtio_blk", "9pnet_virtio", "9p")
 _LONGEST_S = 3600
+_PATIENCE = {
+    # The guest is emulated, so that it runs anywhere, and about ten times slower for it.
+    "RAY_worker_register_timeout_seconds": "600",
+    "RAY_raylet_start_wait_time_s": "600",
+    "RAY_agent_register_timeout_ms": "600000",
+    "RAY_health_check_timeout_ms": "600000",
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+}
 
 _INIT = """#!/busybox sh
 /busybox mkdir -p /bin /host /proc && /busybox --install -s /bin
@@ -60,20 +69,19 @@ def _initramfs(kernel: Path, release: str, folder: Path, command: str) -> Path:
     type=click.Path(exists=True, file_okay=False, path_type=Path),
     help="Where a Debian kernel package is installed or unpacked.",
 )
-@click.option("--emulate", is_flag=True, help="Do without KVM, many times slower.")
 @click.argument("pytest_arguments", nargs=-1, type=click.UNPROCESSED)
-def main(kernel: Path, emulate: bool, pytest_arguments: tuple[str, ...]) -> None:
+def main(kernel: Path, pytest_arguments: tuple[str, ...]) -> None:
     if missing := [tool for tool in ("qemu-system-x86_64", "busybox") if not shutil.which(tool)]:
         raise click.ClickException(f"{missing[0]} is missing: see docs/reliability.md.")
     image = max(kernel.glob("boot/vmlinuz-*"), default=None)
     if image is None:
         raise click.BadParameter(f"{kernel} has no boot/vmlinuz-*", param_hint="--kernel")
     variables = {"PATH": os.environ["PATH"], "PYTHONPATH": os.environ.get("PYTHONPATH", "")}
-    variables |= {"HOME": "/run", "TMPDIR": "/run", "RAY_TMPDIR": "/run"}
+    variables |= {"HOME": "/run", "TMPDIR": "/run", "RAY_TMPDIR": "/run", **_PATIENCE}
     checks = [
         *("env", *(f"{name}={value}" for name, value in variables.items()), sys.executable),
         *("-m", "pytest", "integration/guest/checks.py", "-vs", "-p", "no:cacheprovider"),
-        *("--timeout", "1200", *pytest_arguments),
+        *("-W", "ignore::pytest.PytestConfigWarning", "--durations=0", *pytest_arguments),
     ]
     command = (
         f"cd {shlex.quote(str(ROOT))} && {shlex.join(checks)}; echo {MARK} status $?; "
@@ -86,7 +94,7 @@ def main(kernel: Path, emulate: bool, pytest_arguments: tuple[str, ...]) -> None
         initramfs = _initramfs(kernel, image.name.removeprefix("vmlinuz-"), folder, command)
         qemu = [
             *("timeout", str(_LONGEST_S), "qemu-system-x86_64", "-m", "6G", "-smp", "2"),
-            *("-accel", "tcg" if emulate else "kvm", "-cpu", "max", "-nic", "none"),
+            *("-accel", "tcg", "-cpu", "Nehalem", "-nic", "none"),
             *("-nographic", "-no-reboot", "-kernel", image, "-initrd", initramfs),
             *("-append", f"console=ttyS0 loglevel=1 panic=-1 {MARK}"),
             *("-drive", f"file={folder / 'swap'},format=raw,if=virtio"),

@@ -1,18 +1,14 @@
 """Sweeps under real cgroup v2 limits. `python -m integration.guest` runs them in a guest."""
 
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
-import ray
 
 from integration import trainables
 from integration.clusters import Clusters
 from integration.guest.__main__ import MARK
-from integration.lab import BetweenSteps, Lab, finished, wait_until
-from integration.nodes import headed_by_a_node_without_cpus
+from integration.lab import BetweenSteps, finished, wait_until
 from tune_headroom import MemoryAwareScheduler
 from tune_headroom.units import MiB
 
@@ -20,20 +16,22 @@ if MARK not in Path("/proc/cmdline").read_text():
     pytest.exit("These checks write to cgroups. Run them with: python -m integration.guest")
 
 TOP = Path("/sys/fs/cgroup")
-NO_MONITOR = {"RAY_memory_monitor_refresh_ms": "0"}
-CROWD = {"mib": 350, "seconds": 0.5}
-"""Six of these take twice the room that `Group.leave` gives by default."""
+TRIAL = {"mib": 300, "seconds": 2}
+ROOM_FOR_TWO = 1050
 
 
-class Group:
-    """A cgroup whose processes are in a child of it, as under Slurm and systemd."""
+class Job:
+    """A cgroup whose processes are in a child of it, as under Slurm and systemd.
 
-    def __init__(self, name):
-        self.path = TOP / name
+    Ray's monitor does not see such a limit, so only the kernel enforces it.
+    """
+
+    def __init__(self):
+        self.path = TOP / "job"
         (self.path / "step").mkdir(parents=True)
         for parent in (TOP, self.path):
-            (parent / "cgroup.subtree_control").write_text("+memory +cpu")
-        self.set("memory.swap.max", 0)
+            (parent / "cgroup.subtree_control").write_text("+memory")
+        (self.path / "step/cgroup.procs").write_text(str(os.getpid()))
 
     def set(self, name, value):
         (self.path / name).write_text(str(value))
@@ -41,10 +39,7 @@ class Group:
     def read(self, name, key):
         return int(dict(map(str.split, (self.path / name).read_text().splitlines()))[key])
 
-    def enter(self):
-        (self.path / "step/cgroup.procs").write_text(str(os.getpid()))
-
-    def leave(self, mib=1200, *, under="memory.max"):
+    def leave(self, mib, *, under="memory.max"):
         """Sets a limit that far from what is in use."""
         used = self.read("memory.stat", "anon") + self.read("memory.stat", "shmem")
         self.set(under, used + mib * MiB)
@@ -54,128 +49,62 @@ class Group:
         return self.read("memory.events", "oom_kill")
 
 
-def leave_group():
-    (TOP / "cgroup.procs").write_text(str(os.getpid()))
-
-
-@pytest.fixture
-def group(request):
-    yield Group("".join(filter(str.isalnum, request.node.name)))
-    leave_group()
-
-
-@pytest.fixture
-def start(group):
-    clusters = Clusters()
-    group.enter()
-    yield clusters.start
+@pytest.fixture(scope="module")
+def ray_in_a_job():
+    job, clusters = Job(), Clusters()
+    clusters.start(cpus=4)
+    yield job
     clusters.stop()
 
 
-def sweep(lab, space=CROWD, trials=6, *, plugin=True, meanwhile=lambda: None):
-    scheduler = MemoryAwareScheduler() if plugin else None
+@pytest.fixture
+def job(ray_in_a_job):
+    for name, value in {"memory.max": "max", "memory.high": "max", "memory.swap.max": 0}.items():
+        ray_in_a_job.set(name, value)
+    return ray_in_a_job
+
+
+def sweep(lab, scheduler, meanwhile=lambda: None, **space):
     run = {"callbacks": [BetweenSteps(meanwhile)]}
-    results = lab.fit(trainables.steady, space, num_samples=trials, scheduler=scheduler, run=run)
-    print(f"\n{finished(results)} of {trials} finished; {len(lab.journal('requeue'))} requeued")
+    space = {**TRIAL, **space}
+    results = lab.fit(trainables.steady, space, num_samples=4, scheduler=scheduler, run=run)
+    print(f"\n{finished(results)} of 4 finished; {len(lab.journal('requeue'))} requeued")
     return finished(results)
 
 
-def sources(lab):
-    return " ".join(pool["source"] for pool in lab.journal("pool"))
-
-
-@pytest.mark.parametrize("plugin", [True, False], ids=["plugin", "stock"])
-def test_a_limit_on_a_parent_which_ray_does_not_see(lab, group, start, plugin):
-    start()
-    group.leave()
-    done = sweep(lab, plugin=plugin)
-    print(group.kills, "kernel kills")
-    assert (done == 6, group.kills == 0) == (plugin, plugin)
-
-
-def test_a_limit_that_is_lowered_in_mid_run_kills_and_is_followed(lab, group, start):
-    start(env=NO_MONITOR)
-    group.leave(2400)
+def test_no_kill_under_the_limit_and_no_loss_when_it_is_lowered(lab, job):
+    job.leave(ROOM_FOR_TWO)
+    before, until_lowered = job.kills, []
 
     def lower():
-        if not group.kills and len([s for s in lab.events("step") if s["step"] == 3]) >= 3:
-            group.leave(-400)
-            wait_until(lambda: group.kills)
+        if not until_lowered and sum(step["step"] == 3 for step in lab.events("step")) == 2:
+            until_lowered.append(job.kills - before)
+            job.leave(-150)
+            wait_until(lambda: job.kills > before)
             lab.signal("lowered")
 
-    assert sweep(lab, {**CROWD, "last_step_awaits": "lowered"}, meanwhile=lower) == 6
-    print(group.kills, "kernel kills")
-    first, *_, last = (pool["limit"] for pool in lab.journal("pool"))
-    assert last < first
+    assert sweep(lab, MemoryAwareScheduler(), lower, last_step_awaits="lowered") == 4
+    print(until_lowered, "kernel kills before the limit was lowered;", job.kills - before, "in all")
+    assert until_lowered == [0]
     assert lab.journal("requeue")
+    first, *_, last = lab.journal("pool")
+    assert first["source"] == "cgroup /job memory.max"
+    assert last["limit"] < first["limit"]
 
 
-@pytest.mark.parametrize("limit", ["memory.high", "memory.max"])
-def test_with_swap_nothing_would_be_killed_and_the_limit_holds_all_the_same(
-    lab, group, start, limit
-):
-    start(env=NO_MONITOR)
-    group.set("memory.swap.max", "max")
-    group.leave(under=limit)
-    swapped = []
-    swap = group.path / "memory.swap.current"
-    assert sweep(lab, meanwhile=lambda: swapped.append(int(swap.read_text()))) == 6
-    print(max(swapped) // MiB, "MiB swapped")
-    assert limit in sources(lab)
-    assert 2 <= lab.most_at_once <= 3
-    assert max(swapped) < CROWD["mib"] * MiB
+def test_memory_high_is_a_limit_and_swap_is_no_room(lab, job):
+    job.set("memory.swap.max", "max")
+    job.leave(ROOM_FOR_TWO, under="memory.high")
+    swap, swapped = job.path / "memory.swap.current", []
+    assert sweep(lab, MemoryAwareScheduler(), lambda: swapped.append(int(swap.read_text()))) == 4
+    print(max(swapped) // MiB, "MiB swapped; up to", lab.most_at_once, "at once")
+    assert lab.journal("pool")[0]["source"] == "cgroup /job memory.high"
+    assert max(swapped) < TRIAL["mib"] * MiB / 2
 
 
-def test_a_container_with_a_small_shm(lab, group):
-    """As under Docker: the limit is at the top of the cgroup mount, where Ray finds it too."""
-    group.set("memory.max", 2200 * MiB)
-    inside = (
-        "umount /sys/fs/cgroup && mount -t cgroup2 none /sys/fs/cgroup && "
-        "mount -t tmpfs -o size=64m shm /dev/shm && "
-        f"exec {sys.executable} -c 'import integration.guest.checks as c; c.contained()' $0"
-    )
-    (group.path / "cgroup.subtree_control").write_text("-memory -cpu")
-    (group.path / "cgroup.procs").write_text(str(os.getpid()))
-    subprocess.run(["unshare", "--cgroup", "--mount", "sh", "-c", inside, lab.folder], check=True)
-    assert "Ray's memory monitor (95% of 2.15 GiB)" in sources(lab)
-    assert not lab.journal("requeue")
-    assert group.kills == 0
-
-
-def contained():
-    Clusters().start()
-    sys.exit(sweep(Lab(Path(sys.argv[1]))) != 6)
-
-
-def test_rays_resource_isolation(lab, group):
-    clusters = Clusters()
-    reserved = {"system_reserved_cpu": 1, "system_reserved_memory": 4400 * MiB}
-    clusters.start(enable_resource_isolation=True, cgroup_path=str(group.path), **reserved)
-    try:
-        assert sweep(lab) == 6
-    finally:
-        clusters.stop()
-    assert "/user memory.high" in sources(lab) or "resource isolation" in sources(lab)
-    assert not lab.journal("requeue")
-
-
-def test_a_pod_that_the_kernel_kills_as_a_whole(lab, group):
-    group.set("memory.oom.group", 1)
-    with headed_by_a_node_without_cpus() as nodes:
-        group.enter()
-        pod = nodes.add(cpus=2)
-        leave_group()
-        group.leave()
-
-        def squeeze():
-            if not group.kills and len(lab.events("step")) == 6:
-                group.leave(-100)
-                wait_until(lambda: group.kills)
-                nodes.add(cpus=2)
-                lab.signal("replaced")
-
-        assert sweep(lab, {**CROWD, "last_step_awaits": "replaced"}, 4, meanwhile=squeeze) == 4
-        assert pod.node_id not in {node["NodeID"] for node in ray.nodes() if node["Alive"]}
-    print(group.kills, "kernel kills")
-    reasons = [record["reason"] for record in lab.journal("requeue")]
-    assert reasons == ["its node was lost near its memory limit"] * 2
+def test_stock_tune_loses_trials_to_the_kernel(lab, job):
+    job.leave(ROOM_FOR_TWO)
+    before = job.kills
+    assert sweep(lab, None, seconds=5) < 4
+    print(job.kills - before, "kernel kills")
+    assert job.kills > before

@@ -15,7 +15,7 @@ from tune_headroom.core.readings import Order, Orders
 from tune_headroom.node.board import Notice
 from tune_headroom.node.slot import WORKER_VARIABLE, slot_path, sweep_directory
 from tune_headroom.node.warden import Brief, Warden
-from tune_headroom.probes.host import Ceiling
+from tune_headroom.probes.host import Ceiling, HostProbe, RayMonitor
 from tune_headroom.units import MiB
 
 HOST = "node/host"
@@ -32,8 +32,11 @@ time.sleep(30)
 """
 
 
-class FixedHost:
+class FixedHost(HostProbe):
     """A machine with 1000 MiB free, whatever happens."""
+
+    def __init__(self):
+        super().__init__(RayMonitor())
 
     def ceilings(self):
         return [Ceiling("physical memory", 2000 * MiB, 1000 * MiB)]

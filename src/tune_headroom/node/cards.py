@@ -24,6 +24,9 @@ class Cards:
     def faults(self) -> list[str]:
         return self._probe.faults()
 
+    def pulse(self) -> list[int]:
+        return self._probe.free()
+
     def read(self, now: float, workers: Workers) -> list[PoolReading]:
         cards = [card for card in self._probe.read() if not card.unified]
         for worker in workers:

@@ -8,24 +8,22 @@ from dataclasses import dataclass, replace
 
 from tune_headroom.config.sizes import PoolRule
 from tune_headroom.core import grants
-from tune_headroom.core.pressure import Guard, Occupant, Pressure, Remedy
 from tune_headroom.core.readings import (
-    GuardEvent,
     NodeReading,
     Orders,
     PoolReading,
     WorkerReading,
 )
-from tune_headroom.node import suspension
 from tune_headroom.node.board import Board, Notice
 from tune_headroom.node.cards import Cards, needed
+from tune_headroom.node.enforcer import Enforcer
 from tune_headroom.node.host import Host
 from tune_headroom.node.leftovers import Leftovers
 from tune_headroom.node.slot import Gate, Position, Slot, shared_directory, sweep_directory
 from tune_headroom.node.workers import Worker, Workers
 from tune_headroom.probes.host import HostProbe
 from tune_headroom.probes.processes import ProcessTrees
-from tune_headroom.units import GiB
+from tune_headroom.units import GiB, MiB
 
 QUICK_S = 0.02
 CALM_S = 0.1
@@ -33,7 +31,8 @@ _GROWTH_PER_CORE = 2 * GiB
 """Bytes a second that one core can fault in."""
 _BOARD_EVERY_S = 0.25
 _CARDS_EVERY_S = 0.08
-_DYING_S = 2.0
+_STILL_S = 0.5
+_MOST_DRIFT = 16 * MiB
 
 
 @dataclass(frozen=True)
@@ -46,6 +45,15 @@ class Brief:
     enforce: bool = True
     driver: int | None = None
     """The driver's pid, if it runs on this node."""
+
+
+@dataclass(frozen=True)
+class _Round:
+    at: float
+    gist: object
+    """Of the orders."""
+    pulse: tuple[int, ...]
+    delay: float
 
 
 class Warden:
@@ -62,21 +70,37 @@ class Warden:
         self._cards = Cards(node, environ, brief.gpu)
         self._board = Board(shared_directory(), self._directory.name)
         self._leftovers = Leftovers(self._workers)
-        self._suspender = suspension.Suspender()
-        self._guard = Guard()
+        self._enforcer = Enforcer(self._workers, self._host.id)
         self._pools: list[PoolReading] = []
         self._least: dict[str, tuple[int, int]] = {}
-        self._events: list[GuardEvent] = []
         self._notice = Notice(brief.sweep)
         self._others: list[Notice] = []
         self._board_at = self._cards_at = self._granted_at = 0.0
         self._cores = _cores()
+        self._last_round: _Round | None = None
 
     def tick(self) -> float:
-        """One round. Gives the seconds until the next is due."""
-        now, orders = time.monotonic(), self.orders
+        """One round, unless a glance shows that nothing moves. Gives the seconds until the next."""
+        now, orders, last = time.monotonic(), self.orders, self._last_round
         if orders is None:
             return CALM_S
+        pulse = (*self._host.probe.pulse(), *self._cards.pulse())
+        gist = ({lease: order.go for lease, order in orders.leases.items()}, orders.spares)
+        if last and now - last.at < _STILL_S and (last.gist, len(last.pulse)) == (gist, len(pulse)):
+            drift = min(max(self._host.headroom // 32, MiB), _MOST_DRIFT)
+            if all(abs(new - old) < drift for new, old in zip(pulse, last.pulse, strict=True)):
+                return last.delay
+        delay = self._round(now, orders)
+        settled = self._is_settled(now, orders)
+        self._last_round = _Round(now, gist, pulse, delay) if settled else None
+        return delay
+
+    def _is_settled(self, now: float, orders: Orders) -> bool:
+        """Whether anything more to do would show in the machine's memory first."""
+        steady = {w.lease for w in self._workers if w.phase in ("gated", "running") and not w.held}
+        return steady >= orders.leases.keys() and not self._is_granting(now, orders)
+
+    def _round(self, now: float, orders: Orders) -> float:
         self._measure(now, orders)
         leased = {
             w.lease: w for w in self._workers if w.lease in orders.leases and w.slot and w.alive
@@ -85,13 +109,13 @@ class Warden:
         if not self._brief.enforce:
             return CALM_S
         self._grant(now, orders, leased)
-        hurry = self._keep_guard(now, orders, leased, ended)
-        self._events += self._leftovers.tend(now, ended, orders.wanted)
+        host, headroom = self._pools[0], self._host.headroom
+        hurry = self._enforcer.keep_guard(now, orders, host, headroom, leased, ended)
+        self._enforcer.events += self._leftovers.tend(now, ended, orders.wanted)
         if hurry:
             return QUICK_S / 4
-        host = self._pools[0]
         fastest = _GROWTH_PER_CORE * self._cores if leased else _GROWTH_PER_CORE
-        until_line = (self._host.headroom - host.reserve) / fastest / 2
+        until_line = (headroom - host.reserve) / fastest / 2
         return QUICK_S if self._is_granting(now, orders) else min(max(until_line, QUICK_S), CALM_S)
 
     def _is_granting(self, now: float, orders: Orders) -> bool:
@@ -161,7 +185,7 @@ class Warden:
         ended = []
         for worker in self._workers:
             if worker.lease not in orders.leases:
-                self._resume(worker, now)
+                self._enforcer.resume(worker, now)
                 worker.held = False
                 # An actor can hear of its lease before the agent does.
                 if worker.slot is not None and worker.lease <= orders.issued:
@@ -232,73 +256,6 @@ class Warden:
         )
         return replace(pool, promised=promised) if promised else pool
 
-    def _keep_guard(
-        self, now: float, orders: Orders, leased: Mapping[int, Worker], ended: list[Worker]
-    ) -> bool:
-        """Tells if a trial is having its moment to run, and must be watched closely."""
-        host = self._pools[0]
-        # The driver retires idle actors as soon as it hears of a hold.
-        idle = [w for w in self._workers if w.lease not in orders.leases and w.id in orders.spares]
-        dying = [w for w in ended if now - (w.ended_at or now) < _DYING_S] + idle
-        lag = max(host.headroom - self._host.headroom, 0)
-        pressure = Pressure(
-            self._host.headroom,
-            host.reserve,
-            returning=lag + sum(worker.used[host.id] for worker in ended + idle),
-            dying=sum(worker.used[host.id] for worker in dying),
-            crowded=orders.crowded,
-            harmless=self._host.headroom + host.ours == host.cap,
-        )
-        present = {lease: worker for lease, worker in leased.items() if not worker.killed}
-        occupants = [self._occupant(worker, orders, now) for worker in present.values()]
-        remedies = self._guard.decide(now, pressure, occupants)
-        for remedy in remedies:
-            self._apply(remedy, present[remedy.lease], now)
-        return any(remedy.action == "resume" for remedy in remedies)
-
-    def _occupant(self, worker: Worker, orders: Orders, now: float) -> Occupant:
-        slot, order = worker.slot, orders.leases[worker.lease]
-        assert slot is not None
-        worked = slot.worked(worker.suspended_at or now)
-        return Occupant(
-            worker.lease,
-            worker.used[self._host.id],
-            order.claim,
-            order.rank,
-            work=0.0 if slot.is_saved else max(worked - max(slot.saved_at, 0.0), 1e-3),
-            worth=order.worth,
-            rest=order.rest,
-            at_gate=slot.position == Position.BETWEEN_REPORTS,
-            started=worker.granted,
-            pausable=bool(slot.pausable),
-        )
-
-    def _apply(self, remedy: Remedy, worker: Worker, now: float) -> None:
-        assert worker.slot is not None
-        if remedy.action == "suspend":
-            if self._suspender.suspend(worker.key, self._workers.signalable(worker), now):
-                worker.suspended_at = worker.suspended_at or now
-            return
-        if remedy.action in ("pause", "evict"):
-            suspension.kill(self._workers.signalable(worker))
-            worker.killed = True
-        if remedy.action != "hold":
-            self._resume(worker, now)
-        if remedy.action != "resume":
-            worker.held = remedy.action == "hold"
-            worker.slot.gate = Gate.OPEN if remedy.action == "release" else Gate.CLOSED
-            used = worker.used[self._host.id]
-            self._events.append(
-                GuardEvent(remedy.action, worker.lease, worker.id, used, remedy.reason)
-            )
-
-    def _resume(self, worker: Worker, now: float) -> None:
-        if worker.suspended_at is not None:
-            if worker.slot is not None:
-                worker.slot.suspended_seconds += now - worker.suspended_at
-            worker.suspended_at = None
-            self._suspender.resume(worker.key)
-
     def reading(self) -> NodeReading:
         now = time.monotonic()
         pools = []
@@ -306,7 +263,7 @@ class Warden:
             room, headroom = self._least.pop(pool.id, (pool.room, pool.headroom))
             pool = replace(pool, least_room=room, least_headroom=headroom)
             pools.append(self._with_promises(pool, owed=True))
-        events, self._events = tuple(self._events), []
+        events, self._enforcer.events = tuple(self._enforcer.events), []
         return NodeReading(
             tuple(pools),
             {worker.id: self._describe(worker, now) for worker in self._workers},
@@ -335,7 +292,7 @@ class Warden:
 
     def close(self) -> None:
         """Leaves nothing suspended, and nobody waiting at a gate."""
-        self._suspender.close()
+        self._enforcer.close()
         for worker in self._workers:
             if worker.slot is not None:
                 worker.slot.gate = Gate.CANCELLED

@@ -77,6 +77,14 @@ class HostProbe:
                 ceilings.append(Ceiling(limit.source, limit.limit, used))
         return ceilings
 
+    def pulse(self) -> tuple[int, ...]:
+        """Byte counts that are quick to read, of which one moves whenever a process grows."""
+        if self._hierarchy is None:
+            return (psutil.virtual_memory().available,)
+        # The first of these misses pages that come from the kernel's per-CPU lists.
+        table, names = read(self._meminfo), (b"MemAvailable:", b"AnonPages:", b"Shmem:")
+        return tuple((field(table, name) or 0) * KiB for name in names)
+
     def total(self) -> int:
         """The least of physical memory and the cgroup limits."""
         return self._current_survey().total

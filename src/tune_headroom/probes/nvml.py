@@ -73,6 +73,13 @@ class CardProbe:
                 self._note_unreadable(uuid, f"{ray_id} ({self._devices[uuid][1]})", error)
         return readings
 
+    def free(self) -> list[int]:
+        """Each card's free bytes, at a fraction of the cost of `read`."""
+        with suppress(*_ERRORS):
+            visible = (uuid for uuid in self._visible.values() if uuid in self._devices)
+            return [_read_memory(self._devices[uuid][0])[1] for uuid in visible]
+        return []
+
     def resolve(self, cuda_visible_devices: str | None) -> list[str]:
         """The UUIDs of the cards that a process with this value uses, its first card first."""
         return list(select(cuda_visible_devices, self._boards).values())
