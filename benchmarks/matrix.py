@@ -51,9 +51,12 @@ class Matrix:
         def result_at(cap: int, give_up_after: float = math.inf) -> Result:
             return self._result(replace(run, policy=CAP_SEARCH, cap=cap), give_up_after)
 
-        if self._caps:
-            return min(self._caps, key=lambda cap: seconds(result_at(cap)))
-        return find_best_cap(run, result_at)
+        if not self._caps:
+            return find_best_cap(run, result_at)
+        times: dict[int, float] = {}
+        for cap in self._caps:
+            times[cap] = seconds(result_at(cap, min(times.values(), default=math.inf)))
+        return min(times, key=times.__getitem__)
 
 
 def _time_limit(run: Run) -> float:

@@ -20,9 +20,11 @@ _LONGEST_S = 3600
 _PATIENCE = {
     # The guest is emulated, so that it runs anywhere, and about ten times slower for it.
     "RAY_worker_register_timeout_seconds": "600",
-    "RAY_raylet_start_wait_time_s": "600",
+    "RAY_raylet_start_wait_time_s": "120",
     "RAY_agent_register_timeout_ms": "600000",
     "RAY_health_check_timeout_ms": "600000",
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
 }
@@ -80,12 +82,20 @@ def main(kernel: Path, pytest_arguments: tuple[str, ...]) -> None:
     variables |= {"HOME": "/run", "TMPDIR": "/run", "RAY_TMPDIR": "/run", **_PATIENCE}
     checks = [
         *("env", *(f"{name}={value}" for name, value in variables.items()), sys.executable),
-        *("-m", "pytest", "integration/guest/checks.py", "-vs", "-p", "no:cacheprovider"),
+        *(
+            "-m",
+            "pytest",
+            "integration/guest/checks.py",
+            "-vs",
+            "--color=no",
+            "-p",
+            "no:cacheprovider",
+        ),
         *("-W", "ignore::pytest.PytestConfigWarning", "--durations=0", *pytest_arguments),
     ]
     command = (
         f"cd {shlex.quote(str(ROOT))} && {shlex.join(checks)}; echo {MARK} status $?; "
-        "echo o > /proc/sysrq-trigger; sleep 60"
+        "tail -n 5 /run/ray/session_latest/logs/raylet.err; echo o > /proc/sysrq-trigger; sleep 60"
     )
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -96,7 +106,7 @@ def main(kernel: Path, pytest_arguments: tuple[str, ...]) -> None:
             *("timeout", str(_LONGEST_S), "qemu-system-x86_64", "-m", "6G", "-smp", "2"),
             *("-accel", "tcg", "-cpu", "Nehalem", "-nic", "none"),
             *("-nographic", "-no-reboot", "-kernel", image, "-initrd", initramfs),
-            *("-append", f"console=ttyS0 loglevel=1 panic=-1 {MARK}"),
+            *("-append", f"console=ttyS0 loglevel=1 panic=-1 mitigations=off {MARK}"),
             *("-drive", f"file={folder / 'swap'},format=raw,if=virtio"),
             "-virtfs",
             "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap",

@@ -4,9 +4,10 @@ import os
 from pathlib import Path
 
 import pytest
+import ray
+from ray.cluster_utils import Cluster
 
 from integration import trainables
-from integration.clusters import Clusters
 from integration.guest.__main__ import MARK
 from integration.lab import BetweenSteps, finished, wait_until
 from tune_headroom import MemoryAwareScheduler
@@ -51,10 +52,14 @@ class Job:
 
 @pytest.fixture(scope="module")
 def ray_in_a_job():
-    job, clusters = Job(), Clusters()
-    clusters.start(cpus=4)
+    job = Job()
+    # A raylet waits only 15 s for its helpers to choose ports, which is too short here.
+    helpers = ("metrics_agent", "metrics_export", "dashboard_agent_listen", "runtime_env_agent")
+    ports = {f"{name}_port": 20000 + index for index, name in enumerate(helpers)}
+    cluster = Cluster(True, True, {"num_cpus": 4, "include_dashboard": False, **ports})
     yield job
-    clusters.stop()
+    ray.shutdown()
+    cluster.shutdown()
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from tests.sim.sweeps import ROOM, decided, job, jobs, run
 from tune_headroom.core.ledger import Demand
 from tune_headroom.core.planner import Planner
 from tune_headroom.core.readings import NodeReading, PoolReading, WorkerReading
-from tune_headroom.sim import Hardware, Outsider
+from tune_headroom.sim import Hardware, Job, Outsider, Step
 from tune_headroom.units import MiB
 
 RISING = [step / 10 for step in range(1, 11)]
@@ -93,3 +93,11 @@ def test_an_idle_actor_gives_way_to_a_held_trial_though_nothing_waits():
     held = WorkerReading(growing.id, "running", {"host": ROOM}, held=True)
     planner.read("n", {"CPU": 2}, NodeReading((host,), {growing.worker: held}), 2.0)
     assert [(d.action, d.worker) for d in planner.plan(2.0)] == [("retire", ended.worker)]
+
+
+def test_brief_peaks_share_their_room_and_are_taken_in_turn():
+    epoch = [Step(27, 600 * MiB, reports=False), Step(3, 1300 * MiB)]
+    hints = {"host": 1410 * MiB}
+    driver = run([Job(f"t{n}", {}, epoch * 8, hints=hints) for n in range(6)])
+    assert most_at_once(driver) * 1410 * MiB > ROOM
+    assert (driver.outcome.kills, driver.outcome.restarts) == (0, 0)

@@ -198,7 +198,8 @@ class Sizer:
         doubled = trace.scaled(policy.unseen_growth)
         flat_for = lease.worked - trace.grew_at
         levelled = flat_for >= max(_SHORTEST_PLATEAU_S, trace.grew_at)
-        if not (lease.reports or levelled):
+        # On a card a plateau may be a bare context, with nothing to stop what follows.
+        if not (lease.reports or (levelled and self._pool_policy.guarded)):
             return max(granted, trace.peak if self._pool_policy.guarded else doubled)
         if self._pool_policy.guarded:
             early = max(min(share, int(trace.peak * policy.plateau_factor)), trace.peak)

@@ -9,7 +9,7 @@ import ray
 
 from tune_headroom.tune.errors import UnsupportedRayError
 
-SUPPORTED = "ray[tune] 2.60 and 2.61"
+SUPPORTED = "ray[tune] 2.50.1 to 2.61"
 
 _CONTROLLER = "ray.tune.execution.tune_controller"
 _NEEDED = {
