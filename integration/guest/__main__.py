@@ -16,11 +16,14 @@ import click
 ROOT = Path(__file__).resolve().parents[2]
 MARK = "tune_headroom_guest"
 _DRIVERS = ("virtio_pci", "virtio_blk", "9pnet_virtio", "9p")
+_PYTEST = (
+    "-m pytest integration/guest/checks.py -vs --color=no --tb=short --durations=0 "
+    "-p no:cacheprovider -W ignore::pytest.PytestConfigWarning"
+)
 _LONGEST_S = 3600
 _PATIENCE = {
     # The guest is emulated, so that it runs anywhere, and about ten times slower for it.
     "RAY_worker_register_timeout_seconds": "600",
-    "RAY_raylet_start_wait_time_s": "120",
     "RAY_agent_register_timeout_ms": "600000",
     "RAY_health_check_timeout_ms": "600000",
     "RAY_enable_worker_prestart": "0",
@@ -80,22 +83,12 @@ def main(kernel: Path, pytest_arguments: tuple[str, ...]) -> None:
         raise click.BadParameter(f"{kernel} has no boot/vmlinuz-*", param_hint="--kernel")
     variables = {"PATH": os.environ["PATH"], "PYTHONPATH": os.environ.get("PYTHONPATH", "")}
     variables |= {"HOME": "/run", "TMPDIR": "/run", "RAY_TMPDIR": "/run", **_PATIENCE}
-    checks = [
-        *("env", *(f"{name}={value}" for name, value in variables.items()), sys.executable),
-        *(
-            "-m",
-            "pytest",
-            "integration/guest/checks.py",
-            "-vs",
-            "--color=no",
-            "-p",
-            "no:cacheprovider",
-        ),
-        *("-W", "ignore::pytest.PytestConfigWarning", "--durations=0", *pytest_arguments),
-    ]
+    checks = ["env", *(f"{name}={value}" for name, value in variables.items()), sys.executable]
+    checks += [*_PYTEST.split(), *pytest_arguments]
     command = (
+        "tail -F /run/ray/session_latest/logs/raylet.err 2>/dev/null & "
         f"cd {shlex.quote(str(ROOT))} && {shlex.join(checks)}; echo {MARK} status $?; "
-        "tail -n 5 /run/ray/session_latest/logs/raylet.err; echo o > /proc/sysrq-trigger; sleep 60"
+        "echo o > /proc/sysrq-trigger; sleep 60"
     )
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)

@@ -2,9 +2,11 @@
 
 import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import ray
+from ray._raylet import DASHBOARD_AGENT_LISTEN_PORT_NAME, persist_port
 from ray.cluster_utils import Cluster
 
 from integration import trainables
@@ -53,10 +55,18 @@ class Job:
 @pytest.fixture(scope="module")
 def ray_in_a_job():
     job = Job()
-    # A raylet waits only 15 s for its helpers to choose ports, which is too short here.
-    helpers = ("metrics_agent", "metrics_export", "dashboard_agent_listen", "runtime_env_agent")
-    ports = {f"{name}_port": 20000 + index for index, name in enumerate(helpers)}
-    cluster = Cluster(True, True, {"num_cpus": 4, "include_dashboard": False, **ports})
+    # A raylet waits only 15 s for its helpers to tell their ports, which is too short here.
+    ports = {"metrics_agent_port": 20001, "metrics_export_port": 20002}
+    ports |= {"runtime_env_agent_port": 20003}
+
+    def in_place_of_the_dashboard(node, **options):
+        persist_port(
+            node.get_session_dir_path(), node.node_id, DASHBOARD_AGENT_LISTEN_PORT_NAME, -1
+        )
+
+    head = {"num_cpus": 4, "no_monitor": True, "include_log_monitor": False, **ports}
+    with mock.patch("ray._private.node.Node.start_api_server", in_place_of_the_dashboard):
+        cluster = Cluster(True, True, head)
     yield job
     ray.shutdown()
     cluster.shutdown()

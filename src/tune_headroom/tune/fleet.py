@@ -20,11 +20,15 @@ from tune_headroom.node.warden import Brief, preview
 from tune_headroom.probes.host import HostProbe, RayMonitor
 from tune_headroom.tune.errors import HeadroomError
 from tune_headroom.tune.internals.actors import Request
+from tune_headroom.units import MiB
 
 _LIST_NODES_EVERY_S = 2.0
 _RESTART_AFTER_S = 0.5
 _BUSY_SYNC_S = 0.03
 _CALM_SYNC_S = 0.25
+_STILL_SYNC_S = 0.5
+_STILL_AFTER_S = 2.0
+_STIR = 32 * MiB
 _MOST_SYNCS_PER_S = 200
 _WAIT_FOR_AGENT_S = 2.0
 
@@ -46,6 +50,9 @@ class Post:
     failed_at: float = 0.0
     resting: bool = False
     """It has no agent for now, so that an autoscaler can take it back."""
+    gist: object = None
+    stirred_at: float = 0.0
+    """When the gist of its readings last changed."""
     setup: NodeSetup = field(default_factory=NodeSetup)
     setup_reply: Any = None
 
@@ -126,8 +133,9 @@ class Fleet:
     def send(
         self, now: float, orders_for: Callable[[str], Orders], *, changed: set[str], busy: bool
     ) -> None:
-        interval = max(_BUSY_SYNC_S if busy else _CALM_SYNC_S, len(self.posts) / _MOST_SYNCS_PER_S)
         for post in self.posts.values():
+            calm = _STILL_SYNC_S if now - post.stirred_at > _STILL_AFTER_S else _CALM_SYNC_S
+            interval = max(_BUSY_SYNC_S if busy else calm, len(self.posts) / _MOST_SYNCS_PER_S)
             if post.reply is None and (post.node in changed or now - post.sent_at >= interval):
                 self._send(post, orders_for(post.node), now)
                 changed.discard(post.node)
@@ -175,6 +183,12 @@ class Fleet:
             self._lose(post, error, now)
             return None
         post.reply, post.heard_at = None, now
+        gist = (
+            [pool.ours // _STIR for pool in reading.pools],
+            [w.phase for w in reading.workers.values()],
+        )
+        if gist != post.gist:
+            post.gist, post.stirred_at = gist, now
         return reading
 
     def _lose(self, post: Post, error: Exception, now: float) -> None:
