@@ -88,7 +88,7 @@ def main(kernel: Path, pytest_arguments: tuple[str, ...]) -> None:
     command = (
         "tail -F /run/ray/session_latest/logs/raylet.err 2>/dev/null & "
         f"cd {shlex.quote(str(ROOT))} && {shlex.join(checks)}; echo {MARK} status $?; "
-        "echo o > /proc/sysrq-trigger; sleep 60"
+        "echo o > /proc/sysrq-trigger; wait"
     )
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)

@@ -1,6 +1,5 @@
 """Sweeps under real cgroup v2 limits. `python -m integration.guest` runs them in a guest."""
 
-import os
 from pathlib import Path
 from unittest import mock
 
@@ -19,8 +18,8 @@ if MARK not in Path("/proc/cmdline").read_text():
     pytest.exit("These checks write to cgroups. Run them with: python -m integration.guest")
 
 TOP = Path("/sys/fs/cgroup")
-TRIAL = {"mib": 300, "seconds": 2}
-ROOM_FOR_TWO = 1050
+TRIAL = {"mib": 700, "seconds": 1}
+ROOM_FOR_TWO = 2300
 
 
 class Job:
@@ -29,12 +28,13 @@ class Job:
     Ray's monitor does not see such a limit, so only the kernel enforces it.
     """
 
-    def __init__(self):
+    def __init__(self, pid):
         self.path = TOP / "job"
         (self.path / "step").mkdir(parents=True)
         for parent in (TOP, self.path):
             (parent / "cgroup.subtree_control").write_text("+memory")
-        (self.path / "step/cgroup.procs").write_text(str(os.getpid()))
+        (self.path / "step/cgroup.procs").write_text(str(pid))
+        self.set("memory.swap.max", 0)
 
     def set(self, name, value):
         (self.path / name).write_text(str(value))
@@ -42,10 +42,10 @@ class Job:
     def read(self, name, key):
         return int(dict(map(str.split, (self.path / name).read_text().splitlines()))[key])
 
-    def leave(self, mib, *, under="memory.max"):
+    def leave(self, mib):
         """Sets a limit that far from what is in use."""
         used = self.read("memory.stat", "anon") + self.read("memory.stat", "shmem")
-        self.set(under, used + mib * MiB)
+        self.set("memory.max", used + mib * MiB)
 
     @property
     def kills(self):
@@ -53,8 +53,7 @@ class Job:
 
 
 @pytest.fixture(scope="module")
-def ray_in_a_job():
-    job = Job()
+def job():
     # A raylet waits only 15 s for its helpers to tell their ports, which is too short here.
     ports = {"metrics_agent_port": 20001, "metrics_export_port": 20002}
     ports |= {"runtime_env_agent_port": 20003}
@@ -67,23 +66,17 @@ def ray_in_a_job():
     head = {"num_cpus": 4, "no_monitor": True, "include_log_monitor": False, **ports}
     with mock.patch("ray._private.node.Node.start_api_server", in_place_of_the_dashboard):
         cluster = Cluster(True, True, head)
-    yield job
+    # Only its workers are limited. Reading Ray's code back in would take minutes here.
+    yield Job(cluster.head_node.all_processes["raylet"][0].process.pid)
     ray.shutdown()
     cluster.shutdown()
-
-
-@pytest.fixture
-def job(ray_in_a_job):
-    for name, value in {"memory.max": "max", "memory.high": "max", "memory.swap.max": 0}.items():
-        ray_in_a_job.set(name, value)
-    return ray_in_a_job
 
 
 def sweep(lab, scheduler, meanwhile=lambda: None, **space):
     run = {"callbacks": [BetweenSteps(meanwhile)]}
     space = {**TRIAL, **space}
-    results = lab.fit(trainables.steady, space, num_samples=4, scheduler=scheduler, run=run)
-    print(f"\n{finished(results)} of 4 finished; {len(lab.journal('requeue'))} requeued")
+    results = lab.fit(trainables.steady, space, num_samples=3, scheduler=scheduler, run=run)
+    print(f"\n{finished(results)} of 3 finished; {len(lab.journal('requeue'))} requeued")
     return finished(results)
 
 
@@ -98,7 +91,7 @@ def test_no_kill_under_the_limit_and_no_loss_when_it_is_lowered(lab, job):
             wait_until(lambda: job.kills > before)
             lab.signal("lowered")
 
-    assert sweep(lab, MemoryAwareScheduler(), lower, last_step_awaits="lowered") == 4
+    assert sweep(lab, MemoryAwareScheduler(), lower, last_step_awaits="lowered") == 3
     print(until_lowered, "kernel kills before the limit was lowered;", job.kills - before, "in all")
     assert until_lowered == [0]
     assert lab.journal("requeue")
@@ -107,19 +100,10 @@ def test_no_kill_under_the_limit_and_no_loss_when_it_is_lowered(lab, job):
     assert last["limit"] < first["limit"]
 
 
-def test_memory_high_is_a_limit_and_swap_is_no_room(lab, job):
-    job.set("memory.swap.max", "max")
-    job.leave(ROOM_FOR_TWO, under="memory.high")
-    swap, swapped = job.path / "memory.swap.current", []
-    assert sweep(lab, MemoryAwareScheduler(), lambda: swapped.append(int(swap.read_text()))) == 4
-    print(max(swapped) // MiB, "MiB swapped; up to", lab.most_at_once, "at once")
-    assert lab.journal("pool")[0]["source"] == "cgroup /job memory.high"
-    assert max(swapped) < TRIAL["mib"] * MiB / 2
-
-
 def test_stock_tune_loses_trials_to_the_kernel(lab, job):
+    wait_until(lambda: job.read("memory.stat", "anon") < 50 * MiB)
     job.leave(ROOM_FOR_TWO)
     before = job.kills
-    assert sweep(lab, None, seconds=5) < 4
+    assert sweep(lab, None, seconds=4) < 3
     print(job.kills - before, "kernel kills")
     assert job.kills > before

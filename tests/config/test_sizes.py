@@ -67,6 +67,11 @@ def test_default_reserve(room, reserve):
     assert PoolRule().reserve_bytes(room) == reserve
 
 
+@pytest.mark.parametrize(("room", "reserve"), [(1000, 200), (4000, 384), (20_000, 1000)])
+def test_more_is_kept_under_a_small_cgroup(room, reserve):
+    assert PoolRule().reserve_bytes(room * MiB, in_cgroup=True) == reserve * MiB
+
+
 def test_a_rule_resolves_its_sizes():
     rule = PoolRule(Size.parse("50%"), Size.parse("25%"))
     assert (rule.limit_bytes(8 * GiB), rule.reserve_bytes(4 * GiB)) == (4 * GiB, GiB)

@@ -97,9 +97,14 @@ class PoolRule:
         """The most that the sweep's trials may hold in a pool of `total` bytes."""
         return None if self.limit is None else self.limit.resolve(total)
 
-    def reserve_bytes(self, room: int) -> int:
-        """What to keep free of the `room` that the sweep has."""
+    def reserve_bytes(self, room: int, *, in_cgroup: bool = False) -> int:
+        """What to keep free of the `room` that the sweep has.
+
+        Before the kernel kills at a cgroup's limit it drops the pages of programs' code, and then
+        everything crawls, the guard included. So more is kept where that limit is the nearest.
+        """
         room = max(room, 0)
         if self.reserve is not None:
             return self.reserve.resolve(room)
-        return max(room // 20, min(64 * MiB, room // 8))
+        floor = min(384 * MiB, room // 5) if in_cgroup else min(64 * MiB, room // 8)
+        return max(room // 20, floor)

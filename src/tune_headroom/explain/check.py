@@ -25,6 +25,7 @@ def describe(
     yield _row("warm_start", _warm_start(config.warm_start))
     timeout = config.wait_timeout
     yield _row("wait_timeout", "none" if timeout is None else format_seconds(timeout))
+    yield _row("fork", str(config.fork).lower())
     yield f"\nhost: {format_bytes(total)}"
     yield from _pool(config.host, total, ceilings)
     for card in cards:
@@ -47,7 +48,7 @@ def _pool(settings: PoolSettings, total: int, ceilings: Sequence[Ceiling]) -> It
     bounds = [*ceilings] if limit is None else [*ceilings, Ceiling("the limit setting", limit, 0)]
     tightest = min(bounds, key=lambda ceiling: ceiling.free)
     room = max(tightest.free, 0)
-    reserve = settings.rule.reserve_bytes(room)
+    reserve = settings.rule.reserve_bytes(room, in_cgroup=tightest.is_cgroup)
     hint = settings.hint.resolve(total) if isinstance(settings.hint, Size) else None
 
     yield _row("  limit", _resolved(settings.limit, limit, total))

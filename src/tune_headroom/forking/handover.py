@@ -23,7 +23,8 @@ def hand_over(request: str, environ: dict[str, str]) -> None:
     directory = sweep_directory(sweep, node)
     directory.mkdir(exist_ok=True)
     # The actors and tasks that a trial starts inherit its variables, and find this file there.
-    fork_path(directory, int(worker)).touch(exist_ok=False)
+    with fork_path(directory, int(worker)).open("x") as file:
+        file.write("pid to come")  # Fails now if there will be no room for it.
 
     shared = {**environ, WORKER_VARIABLE: f"{sweep}/{TEMPLATE}"}
     alike = repr((sys.executable, Path.cwd(), threads, sorted(shared.items())))

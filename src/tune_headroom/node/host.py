@@ -53,6 +53,10 @@ class Host:
         room = tightest.free + staying
         room += self._lag.update(now, room, staying)
         self.headroom = tightest.free if cap is None else min(tightest.free, cap - ours)
+        if cap is not None and cap < room:
+            reserve = self._rule.reserve_bytes(cap)
+        else:
+            reserve = self._rule.reserve_bytes(room, in_cgroup=tightest.is_cgroup)
         return PoolReading(
             self.id,
             "host",
@@ -61,7 +65,7 @@ class Host:
             tightest.source,
             room - ours,
             ours,
-            self._rule.reserve_bytes(room if cap is None else min(room, cap)),
+            reserve,
             cap,
             outsiders=self._holders,
         )

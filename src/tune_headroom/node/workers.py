@@ -149,7 +149,9 @@ class Workers:
             worker.slot = slot
             if worker.borrowed:
                 # Loading the trainable has made many of those pages its own.
-                slot.borrowed = worker.borrowed = min(worker.borrowed, shared_anonymous(slot.pid))
+                # After an earlier agent's look, it may also share pages with forks of its own.
+                most = slot.borrowed or worker.borrowed
+                slot.borrowed = worker.borrowed = min(most, shared_anonymous(slot.pid))
 
     def _is_tagged(self, pid: int) -> bool:
         try:

@@ -29,6 +29,10 @@ class Ceiling:
     used: int
 
     @property
+    def is_cgroup(self) -> bool:
+        return self.source.startswith(("cgroup ", "a cgroup "))
+
+    @property
     def free(self) -> int:
         """Negative once the limit is passed."""
         return self.limit - self.used
