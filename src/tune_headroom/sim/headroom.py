@@ -34,6 +34,7 @@ class _Link:
         self.alarm = Alarm(clock, lambda: sync(self))
         self.synced_at = self.stirred_at = 0.0
         self.sent = Orders()
+        self.replies: deque[NodeReading] = deque()
         self._scenario = scenario
         self._clock = clock
         self.start_agent()
@@ -129,6 +130,7 @@ class Headroom(Driver):
         self._spares = {}
         for link in self._links.values():
             link.machine.abandon()
+            link.replies.clear()
             link.agent.die()
             link.replace_agent()
         for index, (job, lesson) in enumerate(self._lessons):
@@ -142,8 +144,8 @@ class Headroom(Driver):
             link.alarm.within(self._stalled_until - now)
         elif link.agent.alive:
             link.synced_at, link.sent = now, self.planner.orders(link.machine.name)
-            reading = link.agent.sync(link.sent)
-            self.clock.after(lags.message, partial(self._receive, link, reading, self.planner))
+            link.replies.append(link.agent.sync(link.sent))
+            self.clock.after(lags.message, partial(self._receive, link))
             link.sync_after(min(max(now - link.stirred_at, lags.calm_sync), self._longest_quiet))
 
     def _read(self, link: _Link, reading: NodeReading) -> None:
@@ -151,13 +153,17 @@ class Headroom(Driver):
         resources = {"CPU": hardware.slots, "GPU": len(hardware.cards)}
         self.planner.read(link.machine.name, resources, reading, self.clock.now)
 
-    def _receive(self, link: _Link, reading: NodeReading, planner: Planner) -> None:
+    def _collect(self, link: _Link) -> None:
+        while link.replies:
+            reading = link.replies.popleft()
+            if not link.machine.lost:
+                self._read(link, reading)
+
+    def _receive(self, link: _Link) -> None:
         if self.clock.now < self._stalled_until:
-            self.clock.after(
-                self._stalled_until - self.clock.now, partial(self._receive, link, reading, planner)
-            )
-        elif planner is self.planner and not link.machine.lost:
-            self._read(link, reading)
+            self.clock.after(self._stalled_until - self.clock.now, partial(self._receive, link))
+        elif link.replies:
+            self._collect(link)
             self._plan()
 
     def _plan(self) -> None:
@@ -244,6 +250,7 @@ class Headroom(Driver):
         lease, link = self._lease(actor.attempt), self._links[machine.name]
         if lease is None:
             return
+        self._collect(link)
         fate: Fate = "node lost"
         if link.agent.alive:
             self._read(link, link.agent.sync(self.planner.orders(machine.name)))
