@@ -72,8 +72,9 @@ def test_a_node_is_lost_and_another_joins(lab, nodes, near_its_limit):
     added = []
 
     def replace_it():
-        if not added and len(lab.events("step")) == 6:
+        if len(lab.events("step")) == 6 and doomed.any_processes_alive():
             nodes.remove(doomed)
+        elif not added and len(lab.journal("end")) >= 2:
             added.append(nodes.add(cpus=2))
             lab.signal("replaced")
 

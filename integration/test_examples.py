@@ -15,9 +15,9 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
 
 # The limit in MiB, the number of trials, and the least that a trial must be charged.
 RUNS = {
-    "xgboost_optuna": (500, 6, 150),
+    "xgboost_optuna": (400, 6, 100),
     "nevergrad_run": (500, 6, 130),
-    "lightning_asha_optuna": (800, 2, 300),
+    "lightning_asha_optuna": (620, 2, 250),
     "transformers_search": (650, 2, 300),
     "ray_train": (2000, 1, 700),
 }

@@ -29,13 +29,17 @@ def lingering_loaders(lab, cluster, *, scheduler, search_alg):
         "x": tune.uniform(1, 9),
         "seconds": 0.3,
     }
-    results = lab.fit(
-        trainables.with_lingering_loader,
-        space,
-        num_samples=8,
-        scheduler=scheduler,
-        search_alg=search_alg,
-    )
+    try:
+        results = lab.fit(
+            trainables.with_lingering_loader,
+            space,
+            num_samples=8,
+            scheduler=scheduler,
+            search_alg=search_alg,
+        )
+    finally:
+        # Or the next test would take their memory for part of the machine's idle use.
+        lab.signal("over")
     assert not results.errors
     assert not lab.repeated_steps
     return results

@@ -91,7 +91,12 @@ def with_lingering_loader(config):
             deadline = time.monotonic() + 120
             while Path(f"/proc/{trial}").exists() and time.monotonic() < deadline:
                 time.sleep(0.1)
-            time.sleep(config["linger"])
+            deadline, over = (
+                time.monotonic() + config["linger"],
+                Path(config["log"]).with_name("over"),
+            )
+            while not over.exists() and time.monotonic() < deadline:
+                time.sleep(0.1)
             block.close()
         os._exit(0)
     with touch(config["mib"]):

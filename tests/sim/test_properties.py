@@ -8,7 +8,7 @@ from tests.sim.faulty import checked, scenario
 from tests.sim.sweeps import ROOM, job
 from tune_headroom.sim import FixedCap, Hardware, Headroom, Scenario
 
-SEEDS = range(12)
+SEEDS = [*range(10), 1915, 7252]
 
 
 @pytest.mark.parametrize("mishaps", [False, True])

@@ -63,7 +63,7 @@ class Planner:
         self._active_at: float | None = None
         self._ended_at: float | None = None
         self._pending: list[Decision] = []
-        self._told: dict[str, tuple[str, str | None]] = {}
+        self._told: dict[str, tuple[str, str | None, bool]] = {}
 
     # Events
 
@@ -242,9 +242,10 @@ class Planner:
             self._pending += blind.admit(node, queue, new_lease, enforce=self._enforce)
             return
         impatient = now - (self._active_at or now) > _PATIENCE_S
+        outlook = self._outlook(node, largest, now, impatient=impatient)
         round_ = Round(
             node,
-            self._outlook(node, largest, now, impatient=impatient),
+            outlook,
             self.knowledge,
             self.policy,
             self._spanning,
@@ -258,7 +259,8 @@ class Planner:
             queue = [ticket for ticket in queue if node.could_run(ticket.demand)]
         round_.run(queue, elsewhere.__contains__)
         self._pending += round_.decisions
-        self._note_blockage(node, round_.blocked)
+        lingering = any(timeline.lingering for timeline in outlook.timelines.values())
+        self._note_blockage(node, round_.blocked, lingering)
 
     def _outlook(
         self, node: Node, largest: Mapping[Kind, int], now: float, *, impatient: bool
@@ -282,15 +284,16 @@ class Planner:
                     self._pending.append(Decision("withdraw", ticket.trial, reason, size))
                 return
 
-    def _note_blockage(self, node: Node, blocked: Decision | None) -> None:
+    def _note_blockage(self, node: Node, blocked: Decision | None, lingering: bool) -> None:
+        """A wait is told again if what ended trials left behind comes to be part of it."""
         if blocked is None:
             self.blocked.pop(node.id, None)
             return
         self.blocked[node.id] = blocked
         if self._reorder and self.knowledge.sizers["host"].estimator.evidence:
             self._queue.by_size = True
-        if self._told.get(node.id) != (blocked.trial, blocked.pool):
-            self._told[node.id] = (blocked.trial, blocked.pool)
+        if self._told.get(node.id) != (gist := (blocked.trial, blocked.pool, lingering)):
+            self._told[node.id] = gist
             self._pending.append(blocked)
 
     def _new_lease(

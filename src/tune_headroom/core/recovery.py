@@ -17,8 +17,11 @@ _NAMES: Mapping[Kind, str] = {"host": "host memory", "gpu": "GPU memory"}
 _NEAR_THE_LIMIT = 0.25
 """For a node that fell silent. Its last reading is older than the growth that ended it."""
 
-Fate = Literal["raised", "vanished", "node lost"]
-"""The last also stands for a process that vanished while the node's agent does not answer."""
+Fate = Literal["raised", "vanished", "node lost", "unseen"]
+"""A node counts as lost if a process vanished there and its agent does not answer.
+
+The loss is unseen if the driver has stalled since the last reading, which then rules nothing out.
+"""
 
 
 def judge(
@@ -34,7 +37,8 @@ def judge(
     ticket, record = lease.ticket, lease.ticket.record
     if lease.paused:
         return Decision("requeue", ticket.trial, f"paused: {lease.evicted}", lease.peak("host"))
-    unstarted = lease.phase == "gated" or (lease.phase == "starting" and fate == "node lost")
+    lost = fate in ("node lost", "unseen")
+    unstarted = lease.phase == "gated" or (lease.phase == "starting" and lost)
     if unstarted and fate != "raised" and not lease.go:
         lease.paused = True
         return Decision("requeue", ticket.trial, "its actor was lost before it had begun", 0)
@@ -45,7 +49,7 @@ def judge(
         return None
     alone = now - lease.shared_at.get(kind if pool else "host", -_ALONE_FOR_S) >= _ALONE_FOR_S
     # Nobody is left to confirm a kill that took the whole container.
-    if not certain and lease.alone and not (_kernel_killed(lease, now) or fate == "node lost"):
+    if not certain and lease.alone and not (_kernel_killed(lease, now) or lost):
         return None
 
     size = lease.peak(kind)
@@ -55,8 +59,9 @@ def judge(
     record.failures += 1
     record.floors[kind] = floor = max(record.floors.get(kind, 0), size)
     cause = lease.evicted or f"it ran out of {_NAMES[kind]}"
-    if not certain and fate == "node lost":
-        when = "near its memory limit" if lease.phase == "running" else "as it began"
+    if not certain and lost:
+        seen = lease.phase == "running" and fate != "unseen"
+        when = "near its memory limit" if seen else "between two readings"
         cause = f"its node was lost {when}"
 
     if pool is None:
@@ -70,7 +75,7 @@ def judge(
     had_it_all = pool.is_whole(max(pool.recent_room, lease.peak(kind))) and not pool.crowded
     if alone and lease.phase != "starting":
         # A failure far below the limit may be someone else's doing that no reading caught.
-        proven = (floor >= 0.75 * pool.room and fate != "node lost") or kind in record.alone
+        proven = (floor >= 0.75 * pool.room and not lost) or kind in record.alone
         if had_it_all and proven and not lease.reused and largest[kind] <= 1.05 * pool.capacity:
             return Decision("too_large", ticket.trial, _too_large(pool, floor), floor, pool.id)
         if proven and not lease.reused:
@@ -100,6 +105,8 @@ def _under_pressure(
     """Whether a failure that may have other causes came with signs of memory pressure."""
     if pool is None or (error is None and fate == "raised"):
         return False
+    if fate == "unseen":
+        return True
     if fate == "node lost" and (lease.phase != "running" or _was_near_its_limit(lease.node)):
         return True
     on_host = pool.kind == "host" and (_kernel_killed(lease, now) or lease.held)

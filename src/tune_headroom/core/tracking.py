@@ -64,6 +64,10 @@ def _follow(lease: Lease, worker: WorkerReading, knowledge: Knowledge, now: floa
         lease.denied_since = lease.denied_since or now
         if now - lease.denied_since > _DENIED_FOR_S:
             lease.go, lease.alone, lease.denied_since = False, frozenset(), None
+    # A trial can begin and fail between two readings.
+    for pool in lease.pools if lease.phase == "running" or worker.phase == "gone" else ():
+        if _is_shared(lease, pool, worker.used.get(pool.id, 0)):
+            lease.shared_at[pool.kind] = now
     if lease.phase != "running":
         return
     peaks: dict[Kind, int] = {}
@@ -71,8 +75,6 @@ def _follow(lease: Lease, worker: WorkerReading, knowledge: Knowledge, now: floa
         used = worker.used.get(pool.id, 0)
         lease.most_charged[pool.kind] = max(lease.most_charged.get(pool.kind, 0), used)
         peaks[pool.kind] = max(peaks.get(pool.kind, 0), worker.peak.get(pool.id, 0))
-        if _is_shared(lease, pool, used):
-            lease.shared_at[pool.kind] = now
     measure(lease, peaks)
     if trace := lease.traces.get("host"):
         trace.note_use(worker.worked, worker.used.get(node.host.id, 0))

@@ -251,7 +251,7 @@ class Headroom(Driver):
         if lease is None:
             return
         self._collect(link)
-        fate: Fate = "node lost"
+        fate: Fate = "unseen" if self._stalled_until > lease.node.read_at else "node lost"
         if link.agent.alive:
             self._read(link, link.agent.sync(self.planner.orders(machine.name)))
             fate = "vanished"

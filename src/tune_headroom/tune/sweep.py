@@ -35,6 +35,7 @@ from tune_headroom.tune.internals.insides import Insides
 from tune_headroom.tune.watch import Watch
 
 _TICK_EVERY_S = 0.02
+_STALL_S = 2.0
 _CARRIED_OUT = ("start", "withdraw", "retire", "decline")
 
 T = TypeVar("T")
@@ -72,6 +73,7 @@ class Sweep:
         self.watch = Watch(self.planner, self.fleet, self.narrator, config, insides)
         self._job = dict(ray.get_runtime_context().runtime_env)
         self._changed: set[str] = set()
+        self._woke_at = -math.inf
         self._urgent = True
         self._busy = True
         self._closed = False
@@ -110,6 +112,7 @@ class Sweep:
         now = time.monotonic()
         if not self._urgent and now - self._ticked_at < _TICK_EVERY_S:
             return []
+        self._note_time(now)
         self._ticked_at, self._urgent = now, False
         for node in self.fleet.follow_nodes(now):
             self.planner.lose_node(node, now)
@@ -125,6 +128,10 @@ class Sweep:
         self.fleet.send(now, self.planner.orders, changed=self._changed, busy=self._busy)
         self.watch.look(now)
         return [decision for decision in decisions if decision.action in _CARRIED_OUT]
+
+    def _note_time(self, now: float) -> None:
+        if now - self._ticked_at > _STALL_S:
+            self._woke_at = now
 
     def _read(self, post: Post, reading: NodeReading, now: float) -> None:
         self._safely(lambda: self.planner.read(post.node, post.resources, reading, now))
@@ -268,8 +275,10 @@ class Sweep:
         asked_at = time.monotonic()
         for post, reading in self.fleet.ask_now(lease.node.id, self.planner.orders(lease.node.id)):
             self._read(post, reading, time.monotonic())
-        fate: Fate = "vanished" if self.fleet.answers(lease.node.id, asked_at) else "node lost"
-        fate = fate if died else "raised"
+        fate: Fate = "vanished" if died else "raised"
+        if died and not self.fleet.answers(lease.node.id, asked_at):
+            self._note_time(asked_at)
+            fate = "unseen" if self._woke_at > lease.node.read_at else "node lost"
         verdict = self.planner.judge(lease, error, fate=fate, now=time.monotonic())
         if verdict is not None:
             self.end(trial, "paused" if lease.paused else "memory")
