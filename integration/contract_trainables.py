@@ -12,7 +12,7 @@ from ray import tune
 from integration.trainables import log, touch, work
 
 LIMIT = {"host": {"limit": "480MiB"}}
-"""Room for two trials of 60 MiB, each with its actor."""
+"""Room for a few trials of 60 MiB, each with its actor."""
 TOO_MUCH = 520
 
 

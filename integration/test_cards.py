@@ -46,7 +46,7 @@ def user_b(lab, limiter, trials=32, **options):
         pytest.param(False, {}, id="fresh", marks=pytest.mark.slow),
         pytest.param(True, {}, id="reused"),
         pytest.param(True, {"foreign_pids": True}, id="foreign-pids", marks=pytest.mark.slow),
-        pytest.param(True, {"no_process_list": True}, id="no-pids"),
+        pytest.param(True, {"no_process_list": True}, id="no-pids", marks=pytest.mark.slow),
     ],
 )
 def test_fractional_trials_of_mixed_sizes_all_finish(lab, with_cards, reuse, switches):

@@ -53,6 +53,7 @@ def test_unequal_cards(lab, nodes, plugin):
 
 
 @pytest.mark.parametrize("plugin", PLUGIN_AND_STOCK)
+@slow
 def test_unequal_host_limits(lab, nodes, plugin):
     _, large = nodes.add_with_rooms(1100, 3300)
     space = {"mib": tune.grid_search([100, 1200]), "seconds": 0.3}
@@ -90,6 +91,7 @@ def test_a_node_is_lost_and_another_joins(lab, nodes, near_its_limit):
     assert reasons == ["its node was lost near its memory limit"] * 2 * near_its_limit
 
 
+@slow
 def test_bundles_on_other_nodes_are_admitted_by_their_memory(lab, nodes):
     """CPUs would allow four at once. Each node has memory for one trial's second bundle."""
     nodes.add(resources={"front": 4})

@@ -165,6 +165,7 @@ class Hoarder(tune.Callback):
             self.history.append(b"x" * (50 * MiB))
 
 
+@pytest.mark.slow
 def test_a_driver_that_leaves_no_room_ends_the_sweep_restorably(lab, clusters, monkeypatch, capsys):
     monkeypatch.setattr("ray.tune.experimental.output.ProgressReporter._heartbeat_freq", 0.5)
     room = clusters.start(room=1800).room

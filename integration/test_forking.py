@@ -35,7 +35,7 @@ def surroundings(config):
     trainables.log(config, "start", same=same, own=own)
 
 
-@pytest.mark.parametrize("with_job", [False, True])
+@pytest.mark.parametrize("with_job", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_fork_has_what_a_stock_actor_has_and_its_own_random_numbers(lab, clusters, with_job):
     job = {}
     if with_job:

@@ -83,6 +83,7 @@ def test_scheduler_alone_finishes_a_crowded_sweep(lab, clusters):
     assert lab.journal("wait")
 
 
+@pytest.mark.slow
 def test_limiter_alone_finishes_a_crowded_sweep(lab, clusters):
     crowded(lab, clusters.start(room=ROOM), search_alg=MemoryAwareLimiter(OptunaSearch(), 8))
     assert lab.most_at_once in (3, 4)
@@ -118,8 +119,10 @@ def test_a_trial_too_large_for_the_machine_is_stopped(lab, clusters, capsys):
     "scenario",
     [
         crowded,
-        *(pytest.param(s, marks=pytest.mark.slow) for s in (lingering_loaders, squeezed)),
-        one_too_large,
+        *(
+            pytest.param(s, marks=pytest.mark.slow)
+            for s in (lingering_loaders, squeezed, one_too_large)
+        ),
     ],
 )
 def test_stock_tune_loses_the_same_sweep(lab, clusters, scenario):

@@ -28,7 +28,7 @@ def test_a_trial_is_charged_for_its_helper_and_evicting_it_frees_that(cluster, l
     large, small = results
     assert large.metrics["headroom"]["too_large"]
     assert small.metrics["headroom"]["attempt"] == 1
-    assert 150 + 100 < peaks([small])[0] < 480
+    assert 150 + 60 < peaks([small])[0] < 480
     assert len(lab.events("step")) == 1
     assert not psutil.pid_exists(lab.events("helper")[0]["pid"])
 

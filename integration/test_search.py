@@ -9,7 +9,7 @@ from integration import trainables
 from integration.lab import finished
 from tune_headroom import MemoryAwareLimiter, MemoryAwareScheduler
 
-THREE_FIT = {"host": {"limit": "1100MiB"}}
+THREE_FIT = {"host": {"limit": "850MiB"}}
 SPACE = {"mib": 200, "x": tune.uniform(1, 2), "seconds": 0.2}
 
 

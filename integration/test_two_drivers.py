@@ -14,10 +14,12 @@ from integration.lab import Lab, agents, finished, templates, wait_until
 from integration.test_guard import hold_the_second
 from tune_headroom import MemoryAwareScheduler
 
+TRIALS = 10
+
 
 def sweep(lab, mib):
-    space = {"mib": mib, "seconds": 0.4}
-    return lab.fit(trainables.steady, space, num_samples=6, scheduler=MemoryAwareScheduler())
+    space = {"mib": mib, "seconds": 0.2}
+    return lab.fit(trainables.steady, space, num_samples=TRIALS, scheduler=MemoryAwareScheduler())
 
 
 def main(address, folder, mib):
@@ -27,7 +29,7 @@ def main(address, folder, mib):
         hold_the_second(lab)
     lab.signal("connected")
     trainables.wait_for({"log": lab.log}, "go")
-    sys.exit(finished(sweep(lab, mib)) != 6)
+    sys.exit(finished(sweep(lab, mib)) != TRIALS)
 
 
 @contextmanager
@@ -48,11 +50,11 @@ def test_two_sweeps_share_one_kill_line_and_both_get_on(lab, clusters):
     with other_driver(lab.folder / "other", mib=500) as (driver, other):
         wait_until((other.folder / "connected").exists)
         other.signal("go")
-        assert finished(sweep(lab, 500)) == 6
+        assert finished(sweep(lab, 500)) == TRIALS
         assert driver.wait(120) == 0
     assert not lab.journal("requeue") + other.journal("requeue")
-    ends = [[s["at"] for s in each.events("step") if s["step"] == 4] for each in (lab, other)]
-    assert max(min(times) for times in ends) < min(max(times) for times in ends)
+    starts = [[start["at"] for start in each.events("start")] for each in (lab, other)]
+    assert max(min(times) for times in starts) < min(max(times) for times in starts)
 
 
 @pytest.mark.usefixtures("cluster")

@@ -112,6 +112,8 @@ class Order:
     """Lower ranks are expected to finish sooner, and are let through first."""
     worth: float = 1.0
     """Scales the cost of evicting it."""
+    doubt: int = 0
+    """The part of `claim` that it is not expected to need."""
     rest: int = 0
     """If it peaks only now and then, the host memory that it holds in between."""
 

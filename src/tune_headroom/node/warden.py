@@ -234,13 +234,17 @@ class Warden:
         used = {lease: worker.used for lease, worker in leased.items() if worker.granted}
         # Others cannot see our plan, so they get no share of what is on loan.
         full = {
-            lease: replace(order, upfront={**order.upfront, self._host.id: order.claim})
+            lease: replace(
+                order, upfront={**order.upfront, self._host.id: order.claim - order.doubt}
+            )
             for lease, order in orders.leases.items()
         }
+        promised = {_resource(p.id): grants.unspent(full, used, p.id) for p in self._pools}
+        promised["host"] += max((orders.leases[lease].doubt for lease in used), default=0)
         self._notice = Notice(
             self._brief.sweep,
             held={_resource(pool.id): pool.ours for pool in self._pools},
-            promised={_resource(p.id): grants.unspent(full, used, p.id) for p in self._pools},
+            promised=promised,
             wanted={_resource(pool): count for pool, count in orders.wanted.items()},
             pids=sorted(self._workers.trees.all_pids()),
             granted_at=self._granted_at,
