@@ -45,6 +45,17 @@ def test_held_trials_that_can_be_saved_lose_no_step(lab, cluster):
     assert highest_use(lab) <= 1000
 
 
+def test_a_held_class_that_cannot_be_saved_is_not_asked_to(lab, cluster):
+    class Unsavable(trainables.Growing):
+        save_checkpoint = tune.Trainable.save_checkpoint
+
+    space = {"mib": 520, "steps": 8, "seconds": 0.1}
+    run = {"checkpoint_config": tune.CheckpointConfig(checkpoint_at_end=False)}
+    scheduler = limited(1000, hint="150MiB", reserve="200MiB")
+    assert finished(lab.fit(Unsavable, space, num_samples=2, scheduler=scheduler, run=run), 8) == 2
+    assert lab.journal("hold")
+
+
 def hold_the_second(lab, **options):
     """The first trial takes long. The second grows into the limit, and is suspended."""
 

@@ -52,7 +52,7 @@ def test_two_sweeps_share_one_kill_line_and_both_get_on(lab, clusters):
         other.signal("go")
         assert finished(sweep(lab, 500)) == TRIALS
         assert driver.wait(120) == 0
-    assert not lab.journal("requeue") + other.journal("requeue")
+    assert "memory" not in {end["outcome"] for each in (lab, other) for end in each.journal("end")}
     starts = [[start["at"] for start in each.events("start")] for each in (lab, other)]
     assert max(min(times) for times in starts) < min(max(times) for times in starts)
 

@@ -191,7 +191,10 @@ class Outlook:
         base = self._knowledge.timer.base if pool.kind == "host" else 0
         # However small the pool, a trial of unknown size will take something beyond its actor.
         least = base if sizer.size(ticket) else int(base * self._policy.overrun_factor)
-        claim = max(sizer.claim(ticket, usable), least)
+        # A trial of unknown size is no smaller for another sweep's having most of the room.
+        guessed = pool.policy.guarded and not sizer.size(ticket)
+        shared = pool.reading.promised + pool.reading.other_sweeps if guessed else 0
+        claim = max(sizer.claim(ticket, max(min(usable + shared, pool.capacity), usable)), least)
         larger_exists = self._largest[pool.kind] > 1.05 * pool.capacity
         lingering = self.timelines[pool].lingering
         # What ended trials left may stay for good, so a trial that could fit beside it tries to.

@@ -35,6 +35,8 @@ class PoolReading:
     outsiders: tuple[Holder, ...] = ()
     promised: int = 0
     """Free bytes that other sweeps on the node hold leases on, or are owed next."""
+    other_sweeps: int = 0
+    """Bytes that they hold."""
     card: str | None = None
     """Ray's id for the card."""
     solo_start: bool = False

@@ -258,7 +258,8 @@ class Warden:
             + (notice.owed_before(self._notice, resource) if owed else 0)
             for notice in self._others
         )
-        return replace(pool, promised=promised) if promised else pool
+        held = sum(notice.held.get(resource, 0) for notice in self._others)
+        return replace(pool, promised=promised, other_sweeps=held) if self._others else pool
 
     def reading(self) -> NodeReading:
         now = time.monotonic()

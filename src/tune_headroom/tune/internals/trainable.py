@@ -92,6 +92,8 @@ class _Attempt:
 
 
 class Gated(Trainable):
+    _headroom_savable: bool
+
     def __init__(self, *args: Any, headroom: Pass, **kwargs: Any) -> None:
         keeper = None
         # Without a slot the trial runs unguarded, which is better than not at all.
@@ -133,7 +135,7 @@ class Gated(Trainable):
     def train(self) -> dict[str, Any]:
         attempt = self._headroom
         if attempt.keeper is not None:
-            savable = _can_be_saved(type(self))
+            savable = self._headroom_savable
             unsaved = self._iterations_since_restore and not attempt.saved
             if savable and unsaved and not attempt.asked_to_be_saved and attempt.keeper.is_held:
                 attempt.asked_to_be_saved = True
@@ -181,5 +183,7 @@ def _can_be_saved(trainable: type[Trainable]) -> bool:
 def gated(trainable: type[Trainable]) -> type[Trainable]:
     def fill(namespace: dict[str, Any]) -> None:
         namespace["__module__"] = trainable.__module__
+        # Not to be asked of the actor's class, in which Ray has wrapped every method.
+        namespace["_headroom_savable"] = _can_be_saved(trainable)
 
     return types.new_class(trainable.__name__, (Gated, trainable), exec_body=fill)
