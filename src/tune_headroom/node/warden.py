@@ -31,7 +31,7 @@ _GROWTH_PER_CORE = 2 * GiB
 """Bytes a second that one core can fault in."""
 _BOARD_EVERY_S = 0.25
 _CARDS_EVERY_S = 0.08
-_STILL_S = 0.5
+_STILL_S = 1.0
 _MOST_DRIFT = 16 * MiB
 
 
