@@ -48,6 +48,13 @@ def no_cluster(clusters):
     clusters.stop()
 
 
+@pytest.fixture(scope="session")
+def forks():
+    from tune_headroom.tune.internals.support import ray_forks
+
+    return ray_forks()
+
+
 @pytest.fixture
 def lab(tmp_path):
     from integration.lab import Lab

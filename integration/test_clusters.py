@@ -161,7 +161,7 @@ def without_the_package(folder):
     return {"PYTHONPATH": f"{shadow.parent}{os.pathsep}{os.environ['PYTHONPATH']}"}
 
 
-def test_a_node_without_the_package_is_named_unless_the_job_brings_it(lab, nodes):
+def test_a_node_without_the_package_is_named_unless_the_job_brings_it(lab, nodes, forks):
     node = nodes.add(env=without_the_package(lab.folder))
     with pytest.raises(HeadroomError, match=rf"not installed on node .*{node.node_id[:6]}"):
         lab.fit(trainables.steady, {"mib": 1}, scheduler=MemoryAwareScheduler())
@@ -175,4 +175,4 @@ def test_a_node_without_the_package_is_named_unless_the_job_brings_it(lab, nodes
     # The driver, too, runs on that node: inside a task.
     task = ray.remote(num_cpus=1)(sweep)
     assert ray.get(task.remote()) == 2
-    assert all(start["forked"] for start in lab.events("start"))
+    assert {start["forked"] for start in lab.events("start")} == {forks}

@@ -16,6 +16,12 @@ from integration.lab import finished, templates, wait_until, when
 from tune_headroom import MemoryAwareScheduler
 
 
+@pytest.fixture(autouse=True)
+def only_where_ray_allows_it(forks):
+    if not forks:
+        pytest.skip("this Ray would give two forks the same ids")
+
+
 def surroundings(config):
     import pyarrow
 

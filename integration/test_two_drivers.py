@@ -58,10 +58,10 @@ def test_two_sweeps_share_one_kill_line_and_both_get_on(lab, clusters):
 
 
 @pytest.mark.usefixtures("cluster")
-def test_a_killed_driver_leaves_nothing_suspended_and_nothing_running(lab):
+def test_a_killed_driver_leaves_nothing_suspended_and_nothing_running(lab, forks):
     with other_driver(lab.folder / "other") as (driver, other):
         wait_until(other.stopped_processes)
         assert agents()
-        assert templates()
+        assert bool(templates()) == forks
         driver.kill()
         wait_until(lambda: not (other.stopped_processes() or agents() or templates()))

@@ -20,11 +20,12 @@ def main(faults, seed):
         # Ray reads some of those variables as it is imported.
         from integration.chaos.storm import ROOM_MIB, Storm
         from integration.clusters import Clusters
+        from tune_headroom.tune.internals.support import ray_forks
 
         clusters, folder = Clusters(), Path(tempfile.mkdtemp(prefix="chaos-"))
         clusters.start(room=ROOM_MIB)
         try:
-            tally = Storm(seed, faults).run(folder, trials=24)
+            tally = Storm(seed, faults, forks=ray_forks()).run(folder, trials=24)
         finally:
             clusters.stop()
     # Kept after a failure, whose message names it.

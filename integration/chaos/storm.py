@@ -27,11 +27,12 @@ _OUTSIDER = (
 class Storm:
     """Needs a cluster whose kill line is `ROOM_MIB` above idle."""
 
-    def __init__(self, seed, faults):
+    def __init__(self, seed, faults, *, forks=True):
         self.tally = Counter()
         self._seed, self._rng = seed, random.Random(seed)
-        kinds = [kind for kind, weight in _WEIGHTS.items() for _ in range(weight)]
-        self._to_come = [*_WEIGHTS, *self._rng.choices(kinds, k=faults)][:faults]
+        weights = {kind: n for kind, n in _WEIGHTS.items() if forks or kind != "template killed"}
+        kinds = [kind for kind, weight in weights.items() for _ in range(weight)]
+        self._to_come = [*weights, *self._rng.choices(kinds, k=faults)][:faults]
         self._rng.shuffle(self._to_come)
         self._outsider = self._driver = self._lab = None
         self._stopped_since = {}

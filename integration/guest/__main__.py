@@ -109,7 +109,7 @@ def main(kernel: Path, pytest_arguments: tuple[str, ...]) -> None:
             for line in guest.stdout:
                 # The firmware's first lines would clear the terminal.
                 click.echo(line.replace(b"\x1b", b""), nl=False)
-                passed |= line.strip() == f"{MARK} status 0".encode()
+                passed |= line.strip().endswith(f"{MARK} status 0".encode())
     sys.exit(not passed)
 
 

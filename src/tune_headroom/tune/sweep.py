@@ -29,7 +29,7 @@ from tune_headroom.node.slot import WORKER_VARIABLE
 from tune_headroom.node.warden import Brief
 from tune_headroom.probes.frameworks import sharing_environment
 from tune_headroom.tune.fleet import Fleet, Post
-from tune_headroom.tune.internals import libraries
+from tune_headroom.tune.internals import libraries, support
 from tune_headroom.tune.internals.actors import Request
 from tune_headroom.tune.internals.insides import Insides
 from tune_headroom.tune.watch import Watch
@@ -71,6 +71,7 @@ class Sweep:
         brief = Brief(self.id, config.host.rule, config.gpu.rule, self.enforce)
         self.fleet = Fleet(brief, setting.system_config)
         self.watch = Watch(self.planner, self.fleet, self.narrator, config, insides)
+        self._forks = self.enforce and config.fork and support.ray_forks()
         self._job = dict(ray.get_runtime_context().runtime_env)
         self._changed: set[str] = set()
         self._woke_at = -math.inf
@@ -212,7 +213,7 @@ class Sweep:
         """`cpus` are those of the trial's own actor."""
         post = self.fleet.posts.get(lease.node.id)
         variables = self._sharing_variables(lease.ticket.demand.gpus, post)
-        if self.enforce and self.config.fork and post and (hook := post.setup.fork_hook):
+        if self._forks and post and (hook := post.setup.fork_hook):
             variables = {**variables, **forking.variables(hook, post.node, cpus, self._job)}
         return {WORKER_VARIABLE: f"{self.id}/{lease.worker}", **variables}
 

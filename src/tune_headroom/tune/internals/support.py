@@ -50,6 +50,11 @@ def check_ray() -> None:
         )
 
 
+def ray_forks() -> bool:
+    """Before 2.61, forks of one process draw the same ids."""
+    return tuple(map(int, ray.__version__.split(".")[:2])) >= (2, 61)
+
+
 def system_config() -> dict[str, object]:
     from ray._private.state import state
 
