@@ -5,7 +5,7 @@ import pytest
 from tests.sim.sweeps import ROOM, job, jobs
 from tune_headroom.sim import FixedCap, Hardware, Headroom, Lags, Oracle, Scenario
 
-EXACT = Lags(jitter=0)
+EXACT = Lags(jitter=0, touch_rate=GiB)
 
 
 def sweep(trials, **options):

@@ -8,7 +8,7 @@ from tests.sim.faulty import checked, scenario
 from tests.sim.sweeps import ROOM, job
 from tune_headroom.sim import FixedCap, Hardware, Headroom, Scenario
 
-SEEDS = [*range(10), 1915, 7252]
+SEEDS = [*range(9), 1915, 3515, 7252]
 
 
 @pytest.mark.parametrize("mishaps", [False, True])

@@ -94,6 +94,8 @@ class Lease:
     promise: tuple[float, float] | None = None
     """While it is first at the gate: when it was given a time to start, and that time."""
     denied_since: float | None = None
+    seen_at: float = 0.0
+    """When a reading last showed it running."""
     shared_at: dict[Kind, float] = field(default_factory=dict)
     """When another of our trials last held memory in its pool."""
     most_charged: dict[Kind, int] = field(default_factory=dict)

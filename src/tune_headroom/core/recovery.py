@@ -1,5 +1,6 @@
 """Whether a failure was for want of memory, and whether the trial could ever fit."""
 
+import math
 from collections.abc import Mapping
 from typing import Literal
 
@@ -47,7 +48,9 @@ def judge(
     certain = bool(lease.evicted) or (error is not None and error.certain)
     if not certain and not _under_pressure(lease, pool, error, fate, now):
         return None
-    alone = now - lease.shared_at.get(kind if pool else "host", -_ALONE_FOR_S) >= _ALONE_FOR_S
+    # By the readings: time in which there were none shows nothing.
+    shared_at = lease.shared_at.get(kind if pool else "host", -math.inf)
+    alone = lease.seen_at - shared_at >= _ALONE_FOR_S
     # Nobody is left to confirm a kill that took the whole container.
     if not certain and lease.alone and not (_kernel_killed(lease, now) or lost):
         return None

@@ -54,6 +54,7 @@ def _follow(lease: Lease, worker: WorkerReading, knowledge: Knowledge, now: floa
         floors[:] = [*floors[1 - _KEPT_FLOORS :], worker.floor]
     if worker.phase == "running":
         note_running(lease, worker.worked, now)
+        lease.seen_at = now
     elif worker.phase == "gated" and lease.phase == "starting":
         lease.phase = "gated"
     lease.held = worker.held
