@@ -4,6 +4,7 @@ import pytest
 
 from tests.sim.sweeps import ROOM, job, jobs
 from tune_headroom.sim import FixedCap, Hardware, Headroom, Lags, Oracle, Scenario
+from tune_headroom.units import GiB
 
 EXACT = Lags(jitter=0, touch_rate=GiB)
 
