@@ -17,13 +17,13 @@ from unittest import mock
 
 import psutil
 import ray
+from ray import cluster_utils
 from ray._private.parameter import RayParams
 from ray.autoscaler._private.fake_multi_node.node_provider import (
     FAKE_HEAD_NODE_ID,
     FAKE_HEAD_NODE_TYPE,
     FakeMultiNodeProvider,
 )
-from ray.cluster_utils import _TestClusterAuthMode
 
 from integration.clusters import NO_PRESTART
 
@@ -74,8 +74,8 @@ def autoscaling(folder, **worker_types):
         },
     }
     (folder / "cluster.json").write_text(json.dumps(config))
-    # The cluster's token goes into the tests' temporary home folder.
-    auth = _TestClusterAuthMode(enable_token_auth=True)
+    # The cluster's token goes into the tests' temporary home folder. An older Ray has none.
+    auth = getattr(cluster_utils, "_TestClusterAuthMode", mock.Mock())(enable_token_auth=True)
     auth.apply(None)
     # Or `ray start` leaves its address where every later `ray.init()` finds it.
     scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)

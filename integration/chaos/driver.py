@@ -54,14 +54,15 @@ def main(address, folder, seed, trials):
         options = {"scheduler": MemoryAwareScheduler(Witness()), "reuse_actors": rng.random() < 0.5}
         tuner = lab.tuner(train, {**space, "steps": STEPS, "seconds": 0.2}, **options)
     tuner._local_tuner._run_config.callbacks = [BetweenSteps(lambda: lab.signal("running"))]
+    results = tuner.fit()
     ends = [
         {
             "trial": result.metrics.get("trial_id"),
             "step": result.metrics.get("step"),
-            "done": result.metrics.get("done", False),
+            "done": trial.is_finished(),
             "error": repr(result.error) if result.error else None,
         }
-        for result in tuner.fit()
+        for result, trial in zip(results, results._experiment_analysis.trials, strict=True)
     ]
     (lab.folder / "ends.json").write_text(json.dumps(ends))
 

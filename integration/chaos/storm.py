@@ -16,7 +16,7 @@ from integration.chaos.driver import STEPS
 from integration.lab import Lab, agents, templates, wait_until
 
 ROOM_MIB = 2200
-_WEIGHTS = {"outsider": 7, "agent killed": 5, "template killed": 1, "stall": 4, "interrupt": 3}
+_WEIGHTS = {"outsider": 7, "agent killed": 5, "template killed": 1, "stall": 4, "interrupt": 2}
 _HANG_S = 120
 _LONGEST_SUSPENSION_S = 30
 _OUTSIDER = (
@@ -84,7 +84,7 @@ class Storm:
                 kind = self._to_come.pop()
                 self.tally[kind] += 1
                 interrupted = kind == "interrupt"
-                due = time.monotonic() + self._rng.uniform(0.2, 2.0)
+                due = time.monotonic() + self._rng.uniform(0.1, 1.5)
 
     def _inflict(self, kind):
         """False if its target is not there just now."""
