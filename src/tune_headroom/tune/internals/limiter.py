@@ -1,6 +1,7 @@
 """The limiter that users pass to Tune. It builds on the private state of Ray's own."""
 
 import copy
+import sys
 from typing import Any
 
 from ray.tune.search import BasicVariantGenerator, ConcurrencyLimiter, Searcher
@@ -73,7 +74,8 @@ class MemoryAwareLimiter(ConcurrencyLimiter):
         if isinstance(searcher, ConcurrencyLimiter):
             cap = min(cap or searcher.max_concurrent, searcher.max_concurrent)
             batch = batch or searcher.batch
-        super().__init__(searcher, cap or _NO_CAP, batch)
+        # Some Rays accept only a plain int here.
+        super().__init__(searcher, cap or sys.maxsize, batch)
 
     @property
     def config(self) -> Any:
@@ -88,7 +90,7 @@ class MemoryAwareLimiter(ConcurrencyLimiter):
         self.max_concurrent = self.max_concurrent or _NO_CAP
 
     def _set_searcher_max_concurrency(self) -> None:
-        if isinstance(self.max_concurrent, _NoCap):
+        if isinstance(self.max_concurrent, _NoCap) or self.max_concurrent == sys.maxsize:
             self.max_concurrent = support.argument_of_run("max_concurrent_trials") or _NO_CAP
         if isinstance(self.max_concurrent, _NoCap):
             self._limit_concurrency = False
