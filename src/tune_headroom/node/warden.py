@@ -146,8 +146,10 @@ class Warden:
             *cards,
         ]
         for pool in self._pools:
-            room, headroom = self._least.get(pool.id, (pool.room, pool.headroom))
-            self._least[pool.id] = (min(room, pool.room), min(headroom, pool.headroom))
+            # Kills go by the kernel's own figure, however much is on its way back.
+            left = self._host.headroom if pool.id == host else pool.headroom
+            room, headroom = self._least.get(pool.id, (pool.room, left))
+            self._least[pool.id] = (min(room, pool.room), min(headroom, left))
 
     def _receive(self, worker: Worker, slot: Slot) -> None:
         """An actor has come to its gate with a new lease."""
