@@ -59,10 +59,9 @@ def main(address, folder, seed, trials):
         {
             "trial": result.metrics.get("trial_id"),
             "step": result.metrics.get("step"),
-            "done": trial.is_finished(),
             "error": repr(result.error) if result.error else None,
         }
-        for result, trial in zip(results, results._experiment_analysis.trials, strict=True)
+        for result in results
     ]
     (lab.folder / "ends.json").write_text(json.dumps(ends))
 

@@ -52,14 +52,14 @@ class Storm:
         return self.tally
 
     def _sweep(self, seed, trials):
-        lab, ends = self._lab, []
+        lab, ends, interrupted = self._lab, [], True
         address = ray.get_runtime_context().gcs_address
         command = [sys.executable, "-m", "integration.chaos.driver", address, lab.folder, seed]
-        while sum(end["done"] for end in ends) < trials:
+        while interrupted:
             (lab.folder / "running").unlink(missing_ok=True)
             with (lab.folder / "driver.log").open("a") as log:
                 self._driver = subprocess.Popen([*command, str(trials)], stdout=log, stderr=log)
-            self._harass()
+            interrupted = self._harass()
             assert self._driver.returncode == 0, f"the driver failed: see {lab.folder}/driver.log"
             wait_until(lambda: not (lab.stopped_processes() or agents() or templates()))
             ends = json.loads((lab.folder / "ends.json").read_text())
@@ -72,7 +72,7 @@ class Storm:
         self.tally.update(requeues=len(lab.journal("requeue")), holds=len(lab.journal("hold")))
 
     def _harass(self):
-        """Until the driver exits."""
+        """Until the driver exits. Tells if it was interrupted."""
         due, interrupted = time.monotonic(), False
         while self._driver.poll() is None:
             time.sleep(0.1)
@@ -85,6 +85,7 @@ class Storm:
                 self.tally[kind] += 1
                 interrupted = kind == "interrupt"
                 due = time.monotonic() + self._rng.uniform(0.1, 1.5)
+        return interrupted
 
     def _inflict(self, kind):
         """False if its target is not there just now."""
