@@ -101,3 +101,9 @@ def test_brief_peaks_share_their_room_and_are_taken_in_turn():
     driver = run([Job(f"t{n}", {}, epoch * 8, hints=hints) for n in range(6)])
     assert most_at_once(driver) * 1410 * MiB > ROOM
     assert (driver.outcome.kills, driver.outcome.restarts) == (0, 0)
+
+
+def test_a_first_wave_that_triples_at_its_last_step_loses_no_work():
+    sizes = [100, 600, 250, 80, 200, 1700, 400, 600, 250, 200, 250, 200, 850, 600, 200, 200]
+    outcome = run(jobs(sizes, shares=[1 / 3] * 9 + [1], seconds=0.6)).outcome
+    assert (len(outcome.finished), outcome.kills, outcome.restarts) == (16, 0, 0)

@@ -57,7 +57,7 @@ class Knowledge:
     def review(self, lease: Lease) -> None:
         for kind, pool in {pool.kind: pool for pool in lease.pools}.items():
             self.sizers[kind].review(lease, pool.usable())
-        self.sizers["host"].review_swing(lease)
+        self.sizers["host"].review_levels(lease)
         self.timer.review(lease)
 
     def conclude(self, lease: Lease, *, complete: bool, failed: bool) -> Lesson:

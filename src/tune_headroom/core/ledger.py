@@ -105,6 +105,8 @@ class Lease:
     claims: dict[Kind, int] = field(default_factory=dict)
     doubts: dict[Kind, int] = field(default_factory=dict)
     """Growth beyond the claim that nothing has ruled out yet."""
+    plateau: int = 0
+    """Its host claim, if it is steady while no trial has been seen to its end."""
     brief: int = 0
     """The part of its host claim that it needs only now and then."""
     traces: dict[Kind, Trace] = field(default_factory=dict)

@@ -138,7 +138,8 @@ class Outlook:
 
         Where the guard can hold a trial, it may also wait for what those ahead of it give back.
         """
-        wary = self.open_ended or self._knowledge.sizers[pool.kind].wary
+        sizer = self._knowledge.sizers[pool.kind]
+        wary = self.open_ended or sizer.wary or not sizer.growth.completed
         trust = self._policy.trust if pool.policy.guarded and not wary else 0.0
         kept, returned = flat(0, COLUMNS - 1), 0.0
         for lease in sorted(running, key=lambda lease: _turn(lease, pool.kind)):

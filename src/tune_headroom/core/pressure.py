@@ -33,6 +33,8 @@ class Occupant:
     """It can be saved at its next report."""
     rest: int = 0
     """If it peaks only now and then, what it holds in between."""
+    plateau: int = 0
+    """The level that it keeps to, while no trial has shown that such a level lasts."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +64,8 @@ class _Watch:
     held_since: float | None = None
     suspended_since: float | None = None
     raised_since: float | None = None
-    """It is above its level of rest."""
+    """It is above its level of rest, or has left its plateau."""
+    left_plateau: bool = False
 
 
 class Guard:
@@ -73,7 +76,8 @@ class Guard:
     another's account, so one trial can always finish.
 
     Trials that peak only now and then take turns: ahead of all others while they are raised, since
-    they soon give that back, and behind all others while they rest.
+    they soon give that back, and behind all others while they rest. A trial that leaves an unproven
+    plateau goes ahead too: those that seem steady may well do the same, and never finish first.
     """
 
     def __init__(self) -> None:
@@ -90,7 +94,9 @@ class Guard:
         growing = {o.lease for o in running if o.used > self._watches[o.lease].mark + noise}
         for occupant in running:
             watch = self._watches[occupant.lease]
-            raised = occupant.rest and occupant.used > occupant.rest + noise
+            if occupant.plateau:
+                watch.left_plateau = occupant.used > occupant.plateau + noise
+            raised = watch.left_plateau or 0 < occupant.rest < occupant.used - noise
             watch.raised_since = (watch.raised_since or now) if raised else None
         order = sorted(running, key=lambda occupant: self._turn(occupant, growing))
 
@@ -107,10 +113,12 @@ class Guard:
 
         remedies = self._hold(now, pressure, order, growing, falling, hold_first=waiting)
         leader_grows = bool(order) and order[0].lease in growing and not waiting
-        outsider_grows = (
-            falling > noise and not growing and pressure.headroom < pressure.reserve // 8
-        )
-        if pressure.headroom < 0 or (at_line and (leader_grows or outsider_grows)):
+        others_grow = falling > noise and not growing and pressure.headroom < pressure.reserve // 8
+        if not waiting and any(self._watches[lease].left_plateau for lease in growing):
+            # Each that follows takes a little before it is stopped, and Ray's kill would take all.
+            line = max(line, pressure.reserve // 4 * (len(occupants) > 1))
+            at_line = others_grow = pressure.headroom < line
+        if pressure.headroom < 0 or (at_line and (leader_grows or others_grow)):
             spared = order[0].lease if leader_grows and len(occupants) > 1 else None
             short = line - pressure.headroom - pressure.dying
             remedies += _evict(pressure, [o for o in occupants if o.lease != spared], short)

@@ -118,6 +118,8 @@ class Order:
     """The part of `claim` that it is not expected to need."""
     rest: int = 0
     """If it peaks only now and then, the host memory that it holds in between."""
+    plateau: int = 0
+    """The level that it keeps to, while no trial has shown that such a level lasts."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -134,8 +134,10 @@ class Sizer:
         shares = sorted(self._brief_shares.values())
         return int(growth * shares[len(shares) // 4]) if shares else 0
 
-    def review_swing(self, lease: Lease) -> None:
+    def review_levels(self, lease: Lease) -> None:
         trace, trial = lease.traces.get(self.kind), lease.ticket.trial
+        unproven = trace is not None and trace.is_steady and not self.growth.completed
+        lease.plateau = lease.claims[self.kind] if unproven else 0
         if trace is None or not trace.is_steady:
             lease.brief = self.brief(max(lease.claims.get(self.kind, 0) - lease.base, 0))
             return

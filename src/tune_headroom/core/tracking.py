@@ -139,4 +139,6 @@ def _order(lease: Lease) -> Order:
     trace = lease.traces.get("host")
     doubt = 0 if trace and trace.is_steady else lease.doubts.get("host", 0)
     rest = claim - lease.brief if lease.brief else 0
-    return Order(lease.worker, lease.go, upfront, claim + doubt, rank, worth, doubt, rest)
+    return Order(
+        lease.worker, lease.go, upfront, claim + doubt, rank, worth, doubt, rest, lease.plateau
+    )

@@ -63,6 +63,7 @@ class Enforcer:
             work=0.0 if slot.is_saved else max(worked - max(slot.saved_at, 0.0), 1e-3),
             worth=order.worth,
             rest=order.rest,
+            plateau=order.plateau,
             at_gate=slot.position == Position.BETWEEN_REPORTS,
             started=worker.granted,
             pausable=bool(slot.pausable),

@@ -183,6 +183,7 @@ class Agent:
             work=0.0 if saved else max(attempt.worked - attempt.saved_at, 1e-3),
             worth=order.worth,
             rest=order.rest,
+            plateau=order.plateau,
             at_gate=at_gate,
             started=attempt.started or actor.gate_open,
             pausable=self._scenario.checkpoints and attempt.reports > 0,
