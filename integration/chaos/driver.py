@@ -55,6 +55,8 @@ def main(address, folder, seed, trials):
         tuner = lab.tuner(train, {**space, "steps": STEPS, "seconds": 0.2}, **options)
     tuner._local_tuner._run_config.callbacks = [BetweenSteps(lambda: lab.signal("running"))]
     results = tuner.fit()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    (lab.folder / "running").unlink(missing_ok=True)
     ends = [
         {
             "trial": result.metrics.get("trial_id"),
