@@ -99,3 +99,16 @@ def test_the_manual_lists_every_setting_and_its_example_loads(tmp_path):
     example = tmp_path / "headroom.yaml"
     example.write_text(manual.split("```yaml")[1].split("```")[0])
     assert HeadroomConfig.from_yaml(example).host.limit == Size(24 * GiB)
+
+
+@pytest.mark.parametrize(
+    ("text", "on"), [("off", False), ("No", False), ("false", False), ("ON", True), ("", True)]
+)
+def test_a_switch_is_read_as_people_write_it(tmp_path, text, on):
+    (tmp_path / "headroom.yaml").write_text(f"fork: {text}")
+    assert HeadroomConfig.from_yaml(tmp_path / "headroom.yaml").fork is on
+
+
+def test_a_switch_that_is_neither_on_nor_off_is_refused():
+    with pytest.raises(ConfigError, match=r"fork: .*maybe.* is neither on nor off"):
+        HeadroomConfig(fork="maybe")
