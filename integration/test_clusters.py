@@ -161,6 +161,7 @@ def without_the_package(folder):
     return {"PYTHONPATH": f"{shadow.parent}{os.pathsep}{os.environ['PYTHONPATH']}"}
 
 
+@slow
 def test_a_node_without_the_package_is_named_unless_the_job_brings_it(lab, nodes, forks):
     node = nodes.add(env=without_the_package(lab.folder))
     with pytest.raises(HeadroomError, match=rf"not installed on node .*{node.node_id[:6]}"):

@@ -71,10 +71,14 @@ def test_a_fork_has_what_a_stock_actor_has_and_its_own_random_numbers(lab, clust
     wait_until(lambda: not templates())
 
 
-def test_trials_outlive_their_template_and_the_next_gets_a_new_one(lab, cluster):
+def test_a_suspended_trial_outlives_its_template_and_the_next_gets_a_new_one(lab, cluster):
     def kill_it():
         [template] = templates()
+        trial = psutil.Process(lab.events("start")[0]["pid"])
+        trial.suspend()
+        wait_until(lab.stopped_processes)
         template.kill()
+        wait_until(lambda: not lab.stopped_processes())
         lab.signal("killed")
 
     space = {"mib": 1, "seconds": 0.1, "last_step_awaits": "killed"}

@@ -44,6 +44,7 @@ def other_driver(folder, mib=0):
             process.kill()
 
 
+@pytest.mark.slow
 def test_two_sweeps_share_one_kill_line_and_both_get_on(lab, clusters):
     """Either alone would fill the room, and Ray has CPUs for all of both."""
     clusters.start(cpus=16, room=3000)

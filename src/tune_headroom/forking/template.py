@@ -13,6 +13,7 @@ import gc
 import json
 import runpy
 import select
+import signal
 import socket
 import threading
 import time
@@ -118,6 +119,8 @@ def _is_fork() -> bool:
     if leads_group:
         # Ray ends a worker's whole process group with it.
         os.setpgrp()
+        # Should the template die, the kernel hangs up on each group that the guard has stopped.
+        signal.signal(signal.SIGHUP, lambda *_: None)
     return True
 
 
