@@ -65,6 +65,7 @@ class _Watch:
     suspended_since: float | None = None
     raised_since: float | None = None
     """It is above its level of rest, or has left its plateau."""
+    plateau: int = 0
     left_plateau: bool = False
 
 
@@ -94,8 +95,8 @@ class Guard:
         growing = {o.lease for o in running if o.used > self._watches[o.lease].mark + noise}
         for occupant in running:
             watch = self._watches[occupant.lease]
-            if occupant.plateau:
-                watch.left_plateau = occupant.used > occupant.plateau + noise
+            watch.plateau = occupant.plateau or (watch.plateau if watch.left_plateau else 0)
+            watch.left_plateau = 0 < watch.plateau < occupant.used - noise
             raised = watch.left_plateau or 0 < occupant.rest < occupant.used - noise
             watch.raised_since = (watch.raised_since or now) if raised else None
         order = sorted(running, key=lambda occupant: self._turn(occupant, growing))
