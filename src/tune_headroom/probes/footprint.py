@@ -81,7 +81,7 @@ def resident_bytes(pid: int) -> int:
 def shared_anonymous(pid: int) -> int:
     """The pages of a fork that neither side has written to since. Linux only."""
     sizes = _sizes(read_proc(pid, "smaps_rollup"))
-    return max(min(sizes.get(b"Shared_Dirty", 0), sizes.get(b"Anonymous", 0)), 0)
+    return min(sizes.get(b"Shared_Dirty", 0), sizes.get(b"Anonymous", 0))
 
 
 def _sizes(text: bytes) -> dict[bytes, int]:
