@@ -29,7 +29,7 @@ def train(config):
 def main(limit=None, trials=16):
     analysis = tune.run(
         train,
-        config={"features": tune.randint(100, 500), "ridge": tune.loguniform(1e-3, 10)},
+        config={"features": tune.randint(300, 500), "ridge": tune.loguniform(1e-3, 10)},
         metric="loss",
         mode="min",
         num_samples=int(trials),

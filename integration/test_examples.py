@@ -13,10 +13,10 @@ from tune_headroom.units import MiB
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
-# The limit in MiB, the number of trials, and the least that a trial must be charged.
+# The limit in MiB, the number of trials, and what even the smallest config must be charged.
 RUNS = {
     "xgboost_optuna": (400, 6, 100),
-    "nevergrad_run": (500, 6, 130),
+    "nevergrad_run": (500, 6, 90),
     "lightning_asha_optuna": (620, 2, 250),
     "transformers_search": (650, 2, 300),
     "ray_train": (2000, 1, 700),

@@ -52,6 +52,13 @@ def test_memory_for_later_growth_is_lent_on_a_host_but_not_on_a_card():
     assert host.outcome.restarts == 0
 
 
+def test_no_trial_starts_on_memory_that_an_ended_one_has_yet_to_give_back():
+    late = {"shares": (0, 1, 1, 1), "hinted": True, "leftover": (3500 * MiB, 20.0)}
+    driver = run(jobs([3500] * 2, **late))
+    started = driver.outcome.started_at
+    assert started["t1"] > started["t0"] + 8 + 20
+
+
 def test_the_next_actor_starts_before_its_room_is_free():
     driver = run(jobs([2400] * 4, hinted=True))
     starts = sorted(driver.outcome.started_at.values())

@@ -10,10 +10,11 @@ import psutil
 import pytest
 from filelock import FileLock
 
+from tests.puppet import end, linux_only, spawn_fixture  # noqa: F401
 from tune_headroom.config.sizes import PoolRule, Size
 from tune_headroom.core.readings import Order, Orders
 from tune_headroom.node.board import Notice
-from tune_headroom.node.slot import WORKER_VARIABLE, slot_path, sweep_directory
+from tune_headroom.node.slot import TEMPLATE, WORKER_VARIABLE, open_slot, slot_path, sweep_directory
 from tune_headroom.node.warden import Brief, Warden
 from tune_headroom.probes.host import Ceiling, HostProbe, RayMonitor
 from tune_headroom.units import MiB
@@ -164,4 +165,22 @@ def test_a_new_warden_takes_over_the_running_trials(sweep):
     sweep.replace_warden()
     sweep.until(lambda: sweep.phase(1) == "running")
     assert sweep.reading.workers[1].peak[HOST] > 30 * MiB
+    abandoned.close()
+
+
+@linux_only
+def test_a_new_warden_finds_what_a_forked_actor_left_behind(sweep, spawn, monkeypatch):
+    sweep = sweep()
+    sweep.start(2, go=False)
+    slot = slot_path(sweep_directory(sweep.brief.sweep, "node"), 1)
+    open_slot(slot, create=True)
+    monkeypatch.setenv(WORKER_VARIABLE, f"{sweep.brief.sweep}/{TEMPLATE}")
+    actor = spawn()
+    actor.run(f"file = open({str(slot)!r}, 'r+b'); slot = mmap.mmap(file.fileno(), 0)")
+    actor.start("fork(lambda: private(50), orphan=True)")
+    end(actor.process)
+    abandoned = sweep.warden
+    sweep.replace_warden()
+    sweep.tick()
+    assert sweep.reading.workers[1].used[HOST] > 50 * MiB
     abandoned.close()

@@ -10,11 +10,15 @@ def insides(parts=None, sizes=None, trials=10):
     )
 
 
+def node(driver_mib, room, cap=None):
+    host = SimpleNamespace(capacity=room, reading=SimpleNamespace(cap=cap))
+    return SimpleNamespace(driver=driver_mib * MiB, host=host)
+
+
 def grown(sizes, room, *, cap=None, parts=None):
     driver = Driver(insides(parts))
     for size in sizes:
-        host = SimpleNamespace(capacity=room, reading=SimpleNamespace(cap=cap))
-        driver.read(SimpleNamespace(driver=size * MiB, host=host))
+        driver.read(node(size, room, cap))
     return driver
 
 
@@ -35,6 +39,12 @@ def test_the_driver_is_blamed_only_for_room_that_trials_would_have_had():
     assert grown([900], 100 * MiB).room_taken(actor) == 900 * MiB
     assert not grown([200, 900], 20 * GiB).room_taken(actor)
     assert not grown([200, 900], GiB, cap=GiB).room_taken(actor)
+
+
+def test_the_driver_is_not_blamed_for_room_that_went_while_it_kept_its_size():
+    driver = grown([400], 2 * GiB)
+    driver.read(node(400, 0))
+    assert not driver.room_taken(128 * MiB)
 
 
 def test_a_checkpoint_that_outgrows_its_trials_names_the_part():

@@ -113,7 +113,7 @@ class Outlook:
         # Where earlier trials have been slow to give memory back, the latest will be too.
         slow = timeline.lingering > timeline.usable * (1 - WHOLE)
         timeline.take(flat(timeline.lingering))
-        timeline.take(flat(fresh, COLUMNS if slow else min(self._columns(0), COLUMNS - 1)))
+        timeline.expect_back(fresh, COLUMNS if slow else min(self._columns(0), COLUMNS - 1))
         for worker in (*node.spares, *node.guests):
             timeline.take(flat(node.used_by(worker, pool)))
         running = {}

@@ -52,6 +52,7 @@ class Timeline:
         """Bytes set aside for doubts, and not counted as free."""
         self.shared = 0
         """Bytes set aside for brief peaks, which trials take in turn."""
+        self._unconfirmed: Profile | None = None
 
     def take(self, profile: Profile, start: int = 0) -> None:
         end = min(start + len(profile), COLUMNS)
@@ -59,6 +60,16 @@ class Timeline:
         if end == COLUMNS:
             self.free[-1] -= profile[-1] - profile[end - start - 1]
 
+    def expect_back(self, count: int, columns: int) -> None:
+        """Later starts may count on these bytes. One made now may not: they could fail to come."""
+        self.take(flat(count, columns))
+        if count and columns < COLUMNS:
+            self._unconfirmed = flat(count)
+            self._unconfirmed[:columns] = 0
+
     def starts(self, profile: Profile) -> Mask:
         """The columns in which `profile` could start."""
-        return np.asarray((self.free[_WINDOWS[:, : len(profile)]] >= profile).all(axis=1))
+        mask = np.asarray((self.free[_WINDOWS[:, : len(profile)]] >= profile).all(axis=1))
+        if mask[0] and self._unconfirmed is not None:
+            mask[0] = ((self.free - self._unconfirmed)[: len(profile)] >= profile).all()
+        return mask

@@ -19,7 +19,7 @@ from tune_headroom.node.slot import (
     slot_path,
 )
 from tune_headroom.probes.footprint import shared_anonymous
-from tune_headroom.probes.processes import ProcessTrees
+from tune_headroom.probes.processes import ProcessTrees, find_marker
 from tune_headroom.probes.tagged import TaggedWorkers
 
 _SEARCH_EVERY_S = 0.5
@@ -97,7 +97,8 @@ class Workers:
             worker.alive = self.trees.root_alive(worker.key)
             if not worker.alive and now - (worker.ended_at or now) > _SHARED_AFTER_S:
                 self._disown_shared(worker)
-            borrowed = worker.borrowed if worker.alive else 0
+            # What it forked shares the same pages with the template.
+            borrowed = worker.borrowed if worker.alive or self.trees.has_forks(worker.key) else 0
             worker.used[host] = max(self.trees.footprint(worker.key) - borrowed, 0)
             if self.trees.empty(worker.key) and worker.id not in expected:
                 self._forget(worker)
@@ -114,8 +115,7 @@ class Workers:
         newcomers = self._tagged.newcomers(now)
         self._adopt_forks()
         for pid, tag in newcomers:
-            if tag.startswith(self._prefix) and tag != self._prefix + TEMPLATE:
-                worker_id = int(tag.removeprefix(self._prefix))
+            if (worker_id := self._owner(pid, tag)) is not None:
                 if worker_id in self._workers:
                     self.trees.attach(str(worker_id), pid)
                 else:
@@ -125,6 +125,16 @@ class Workers:
             if worker is None or worker.slot is None:
                 with suppress(OSError):
                     self._open(path, worker)
+
+    def _owner(self, pid: int, tag: str) -> int | None:
+        if not tag.startswith(self._prefix):
+            return None
+        if (name := tag.removeprefix(self._prefix)) != TEMPLATE:
+            return int(name)
+        # What a forked worker left behind before this agent's time is known by its slot alone.
+        slots = [] if pid in self.trees.all_pids() else self._directory.glob("*.slot")
+        marker = find_marker(pid, [str(path) for path in slots])
+        return None if marker is None else int(Path(marker).stem)
 
     def _adopt_forks(self) -> None:
         for path in self._directory.glob("*.fork"):

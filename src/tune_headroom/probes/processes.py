@@ -1,7 +1,7 @@
 """Which processes belong to which trial. `footprint` works out what they hold."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,6 +30,19 @@ def ancestors(pid: int) -> set[int]:
         return {parent.pid for parent in psutil.Process(pid).parents()}
     except psutil.Error:
         return set()
+
+
+def find_marker(pid: int, markers: Sequence[str]) -> str | None:
+    """The first of `markers` that a process has inherited, if it can be read."""
+    if not markers:
+        return None
+    with suppress(*UNREADABLE):
+        named = psutil.Process(pid).environ().get(MARKER_VARIABLE)
+        maps = Path(f"/proc/{pid}/maps").read_bytes() if read_stat(pid).forked else b""
+        for marker in markers:
+            if named == marker or (maps and _lists_file(maps, marker)):
+                return marker
+    return None
 
 
 class _Census:
@@ -194,6 +207,9 @@ class ProcessTrees:
         tree = self._trees.get(key)
         return tree is not None and tree.root in tree.footprint.gauges
 
+    def has_forks(self, key: str) -> bool:
+        return any(gauge.stat.forked for gauge in self._gauges(key))
+
     def empty(self, key: str) -> bool:
         """Whether every process is gone and has returned its pages."""
         return not self._gauges(key)
@@ -249,12 +265,9 @@ class ProcessTrees:
                 if _is_younger(stat, tree.root.stat)
                 and (stat.parent in tree.reapers or stat.parent not in self._census.stats)
             ]
-            if not trees:
-                return None
-            named = psutil.Process(pid).environ().get(MARKER_VARIABLE)
-            maps = Path(f"/proc/{pid}/maps").read_bytes() if stat.forked else b""
+            marker = find_marker(pid, [tree.marker for tree in trees])
             for tree in trees:
-                if named == tree.marker or (maps and _lists_file(maps, tree.marker)):
+                if tree.marker == marker:
                     return _Claim(tree, tree.root.pid)
         return None
 

@@ -51,17 +51,21 @@ class Driver:
         self._insides = insides
         self._memory = _Course()
         self._checkpoint = _Course()
+        self._most_room = 0
+        """The most that the driver and the trials have had between them."""
 
     def read(self, node: Node) -> None:
         if node.driver:
             self.node = node
             self._memory.note(node.driver)
+            self._most_room = max(self._most_room, node.host.capacity + node.driver)
 
     def room_taken(self, actor: int) -> int:
         """The bytes for which the driver is to blame if a trial does not fit beside it."""
         if self.node is None or self.node.host.capacity == self.node.host.reading.cap:
             return 0
-        room, memory = self.node.host.capacity, self._memory
+        memory = self._memory
+        room = self._most_room - memory.now
         if room < min(2 * actor, memory.now):
             return memory.now
         return memory.growth if memory.growth >= max(_LEAST_GROWTH, room // 3) else 0
