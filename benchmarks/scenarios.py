@@ -2,6 +2,7 @@
 
 import math
 import random
+import statistics
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -86,6 +87,27 @@ SHAPES: dict[str, Shape] = {
     "validating-late": _validating(0.7),
     "silent": lambda seconds, count: [(seconds / 20, 0.3, False), (0.95 * seconds, 1.0, True)],
 }
+
+
+def in_hours(workload: Workload, seed: int) -> Scenario:
+    """The workload's configs as four-hour trials that validate, on a machine 16 times as large."""
+    scenario, rng = replay(workload, seed), random.Random(seed)
+    usual = statistics.median(job.seconds for job in scenario.jobs)
+
+    def lengthened(job: Job) -> Job:
+        seconds = 4 * 3600 * job.seconds / usual * rng.uniform(0.95, 1.05)
+        host = 16 * (job.peak("host") + scenario.actor) - scenario.actor
+        steps = [
+            Step(time, int(host * share), 0, reports)
+            for time, share, reports in SHAPES["validating"](seconds, 0)
+        ]
+        return replace(job, steps=steps)
+
+    return replace(
+        scenario,
+        jobs=[lengthened(job) for job in scenario.jobs],
+        nodes=[replace(node, room=16 * node.room, cores=16) for node in scenario.nodes],
+    )
 
 
 def _config(rng: random.Random) -> Config:

@@ -21,12 +21,16 @@ def _explained(make: Callable[[int], Scenario], explains: bool = True) -> Family
     return lambda seed: (make(seed), explains)
 
 
-def _replayed(workload: Workload) -> Family:
-    return _explained(partial(scenarios.replay, workload), workload.config_explains_size)
+def _replayed(workload: Workload, make: Callable[[Workload, int], Scenario]) -> Family:
+    return _explained(partial(make, workload), workload.config_explains_size)
 
 
 GROUPS: dict[str, dict[str, Family]] = {
-    "benchmark": {name: _replayed(workload) for name, workload in WORKLOADS.items()},
+    "benchmark": {name: _replayed(each, scenarios.replay) for name, each in WORKLOADS.items()},
+    "hours": {
+        f"{name}-hours": _replayed(WORKLOADS[name], scenarios.in_hours)
+        for name in ("mixed", "heavy-tailed", "unrelated", "asha")
+    },
     "cases": {
         "twelve-growing": _explained(scenarios.twelve_growing),
         "shared-card": _explained(partial(scenarios.shared_card, direct=False)),

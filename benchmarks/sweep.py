@@ -16,6 +16,9 @@ from benchmarks.scarce_ray import start_ray, start_scarce_ray
 from benchmarks.workloads import WORKLOADS
 from tune_headroom.units import MiB
 
+_ORACLES_MARGIN = 128 * MiB
+"""The driver and Ray's own processes grow in a sweep. Without this the oracle suffers kills."""
+
 
 def sweep(folder: RunFolder) -> None:
     order = json.loads(folder.order.read_text())
@@ -31,7 +34,7 @@ def sweep(folder: RunFolder) -> None:
             room=room,
             ray_footprint=order["ray_footprint"],
             num_cpus=workload.cpus,
-            _memory=room if run.policy == "oracle" else None,
+            _memory=room - _ORACLES_MARGIN if run.policy == "oracle" else None,
         )
     tuner = tune.Tuner(**arguments)
 
