@@ -13,7 +13,7 @@ class Matrix:
     def __init__(
         self, file: ResultsFile, measure: Callable[[Run, float], Result], caps: list[int]
     ) -> None:
-        """With `caps`, the best cap is the best of those."""
+        """With `caps`, the best cap is the best of those on each seed."""
         self._caps = caps
         self._file = file
         self._measure = measure
@@ -23,7 +23,8 @@ class Matrix:
         if run.policy == "safe-cap":
             run = replace(run, cap=WORKLOADS[run.workload].safe_cap)
         elif run.policy == "best-cap":
-            run = replace(run, cap=self._known_best_cap(run) or self._search_best_cap(run))
+            known = None if self._caps else self._known_best_cap(run)
+            run = replace(run, cap=known or self._search_best_cap(run))
         self._result(run)
 
     def _result(self, run: Run, give_up_after: float = math.inf) -> Result:
