@@ -78,6 +78,13 @@ def test_a_trial_waits_for_an_outsider_and_names_it():
     assert "outsider" in decided(driver, "wait")[0].reason
 
 
+def test_trials_that_began_beside_an_outsider_do_not_wait_at_the_line_for_it_to_leave():
+    standing = Outsider([(0, 2000 * MiB), (1000, 0)])
+    driver = run(jobs([1500] * 2), outsiders=[standing])
+    assert not any("until others let go" in hold.reason for hold in decided(driver, "hold"))
+    assert driver.outcome.seconds < 30
+
+
 def test_a_trial_too_large_for_the_node_is_reported_and_the_rest_finish():
     outcome = run(jobs([300, 5000, 300])).outcome
     assert (outcome.too_large, sorted(outcome.finished)) == (["t1"], ["t0", "t2"])

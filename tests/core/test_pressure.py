@@ -58,6 +58,27 @@ def test_a_suspension_expires_and_is_renewed_if_the_trial_grows_on():
     assert watch.look(510, first, trial(2, 490, 1000), after=0.1) == [("suspend", 2)]
 
 
+def test_a_held_trial_is_suspended_again_at_its_first_gain():
+    watch, first = with_second_held(), trial(1, 500, 1000)
+    watch.look(550, first, trial(2, 450, 1000), after=SUSPENSION_S)
+    assert watch.look(545, first, trial(2, 455, 1000), after=0.1) == [("suspend", 2)]
+
+
+def test_the_first_trial_is_evicted_only_if_the_others_would_lose_far_more():
+    for work, victim in ((1, 1), (60, 2)):
+        watch, older = Watch(), trial(2, 900, 2000, work=100)
+        watch.look(500, trial(1, 500, 2000, work=work), older)
+        assert watch.look(10, trial(1, 990, 2000, work=work), older) == [("evict", victim)]
+
+
+def test_the_wait_for_an_outsider_ends_before_held_trials_moments_would_cross_the_line():
+    watch, both = Watch(), (trial(1, 600, 2000), trial(2, 600, 2000))
+    watch.look(400, trial(1, 400, 2000), trial(2, 400, 2000), crowded=True)
+    assert ("suspend", 1) in watch.look(20, *both, crowded=True)
+    assert watch.look(20, *both, after=7, crowded=True) == []
+    assert watch.look(20, *both, after=0.5, crowded=True) == [("release", 1)]
+
+
 def test_the_victim_loses_least_work_per_byte():
     occupants = trial(1, 1000, work=100), trial(2, 100, work=20), trial(3, 900, work=45)
     assert Watch().look(-10, *occupants) == [("evict", 3)]

@@ -25,6 +25,27 @@ def test_noise_does_not_count_as_growth():
     assert not traced(500, 600).is_steady
 
 
+def test_a_long_trial_is_steady_well_into_the_step_after_its_last_rise():
+    trace = Trace(BASE)
+    trace.measure(1, 500 * MiB)
+    trace.measure(600, 500 * MiB)
+    trace.report(1)
+    trace.measure(610, 500 * MiB)
+    assert not trace.is_steady
+    trace.measure(760, 500 * MiB)
+    assert trace.is_steady
+
+
+def test_levels_passed_on_the_way_to_a_brief_peak_are_not_its_level_of_rest():
+    trace, worked = Trace(), 0.0
+    rise = [(0.1, mib) for mib in range(10_000, 20_000, 100)]
+    for seconds, mib in [*rise, (60, 20_000), (1, 10_000), (500, 10_000)] * 2:
+        worked += seconds
+        trace.measure(worked, max(trace.peak, mib * MiB))
+        trace.note_use(worked, mib * MiB)
+    assert trace.brief == pytest.approx(10_000 * MiB, rel=0.06)
+
+
 def test_only_growth_is_scaled_and_only_as_of_the_latest_report():
     trace = traced(200)
     trace.measure(1.5, BASE + 300 * MiB)

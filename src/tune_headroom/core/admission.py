@@ -82,21 +82,21 @@ class Round:
             self._note_wait(lease.ticket, lease.cards)
             fit = fit or self._fit_without_juniors(lease)
             if fit is not None and lease is next(a for a in self._node.leases.values() if not a.go):
-                fit = self._as_promised(lease, fit)
+                fit = self._as_promised(lease.ticket, fit)
         else:
             return False
         if fit is not None:
             self._outlook.book(fit, credit, self._outlook.until_gate(lease))
         return True
 
-    def _as_promised(self, lease: Lease, fit: Fit) -> Fit:
+    def _as_promised(self, ticket: Ticket, fit: Fit) -> Fit:
         """Those that pass a trial may end late, and must not thereby open a gap for yet more."""
-        made_at, due = lease.promise or (math.inf, math.inf)
+        made_at, due = ticket.promise or (math.inf, math.inf)
         if due < math.inf and any(
             a.go and a.let_go_at >= made_at for a in self._node.leases.values()
         ):
             return replace(fit, start=min(fit.start, self._outlook.column_at(due)))
-        lease.promise = (self._now, self._outlook.time_of(fit.start))
+        ticket.promise = (self._now, self._outlook.time_of(fit.start))
         return fit
 
     def _fit_without_juniors(self, lease: Lease) -> Fit | None:
@@ -124,7 +124,7 @@ class Round:
             if node.next_in_line is not ticket:
                 node.next_in_line, node.in_line_since, node.overtaken = ticket, self._now, 0
             if not self._may_be_delayed(ticket, fit):
-                self._outlook.book(fit, {pool: spares[pool] for pool in fit.claims})
+                self._outlook.book(self._as_promised(ticket, fit), {pool: spares[pool] for pool in fit.claims})
             return fit.start > 0 and node.overtaken < self._policy.overtakes
         return False
 
@@ -296,6 +296,7 @@ class Round:
 
     def _let_go(self, lease: Lease, fit: Fit) -> None:
         lease.go, lease.cards, lease.let_go_at = True, fit.cards, self._now
+        lease.ticket.promise, lease.host_room = None, self._node.host.room
         lease.duration = self._knowledge.timer.duration(lease.ticket)
         lease.upfront = int(fit.profiles[self._node.host][0])
         for pool, claim in fit.claims.items():

@@ -69,6 +69,8 @@ class Ticket:
     """Where its next attempt will take up."""
     worth: float = 1.0
     waited: float = 0.0
+    promise: tuple[float, float] | None = None
+    """While it is the next to run on a node: when it was given a time to start, and that time."""
     lease: "Lease | None" = None
 
 
@@ -91,8 +93,8 @@ class Lease:
     evicted: str | None = None
     paused: bool = False
     let_go_at: float = float("-inf")
-    promise: tuple[float, float] | None = None
-    """While it is first at the gate: when it was given a time to start, and that time."""
+    host_room: int = 0
+    """What the sweep had then."""
     denied_since: float | None = None
     seen_at: float = 0.0
     """When a reading last showed it running."""

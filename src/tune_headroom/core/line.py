@@ -78,13 +78,11 @@ class Line:
     def _by_size(self, tickets: list[Ticket]) -> list[Ticket]:
         """Largest first, since those pack badly at the end.
 
-        Where actors are slow to start beside a trial's length, small trials go in between: left
-        to the end, they would keep the cores busy and the memory idle.
+        Small trials go in between: left to the end, they would fill Ray's slots, or the cores
+        with starting actors, while memory stood idle.
         """
         areas = {ticket: self._area(ticket) for ticket in tickets}
         left = deque(sorted(tickets, key=lambda ticket: -areas[ticket]))
-        if not self._knowledge.timer.startup_matters:
-            return list(left)
         pace = self._policy.pace * sum(areas.values()) / len(areas)
         self._above_pace = {ticket: area - pace for ticket, area in areas.items()}
         lead = self._lead = min(max(self._lead, -pace), 2 * pace)

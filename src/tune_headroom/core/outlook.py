@@ -49,6 +49,10 @@ def _turn(lease: Lease, kind: Kind) -> tuple[bool, float, int]:
     return unsure, math.inf if lease.duration is None else lease.duration - lease.worked, lease.id
 
 
+def _lent(pool: Pool, brief: int) -> int:
+    return brief if pool.policy.guarded else 0
+
+
 class Outlook:
     def __init__(
         self,
@@ -125,13 +129,12 @@ class Outlook:
             # Those that the next in line found running will be gone in the end.
             timeline.take(profile[:-1] if self._is_senior(lease, profile) else profile)
             running[lease] = min(len(profile), COLUMNS - 1)
-            timeline.shared = max(timeline.shared, self._lent(pool, lease.brief))
+            timeline.shared = max(timeline.shared, _lent(pool, lease.brief))
         kept = self._room_for_doubts(running, pool)
+        # Brief peaks leave their room empty most of the time, so it serves for doubts too.
+        kept = np.maximum(kept - timeline.shared, 0)
         timeline.kept = int(kept[0])
         timeline.take(kept + timeline.shared)
-
-    def _lent(self, pool: Pool, brief: int) -> int:
-        return int(brief * self._policy.brief_share) if pool.policy.guarded else 0
 
     def _room_for_doubts(self, running: Mapping[Lease, int], pool: Pool) -> Profile:
         """Room for any one trial to grow is enough for all of them to, one after another.
@@ -171,7 +174,7 @@ class Outlook:
         wait = self.until_gate(lease)
         if pool.kind in lease.alone:
             return flat(max(self.timelines[pool].usable, claim), left + wait)
-        level = lease.claims.get(pool.kind, 0) - self._lent(pool, lease.brief)
+        level = lease.claims.get(pool.kind, 0) - _lent(pool, lease.brief)
         level = max(level, 0) if lease.brief else claim
         profile = self._profile(pool, level, lease.duration, lease.worked, left)
         profile = delayed(profile, wait, int(profile[0]))
@@ -275,7 +278,7 @@ class Outlook:
         if not (shared := self.timelines[pool].shared):
             return 0
         growth = max(claim - self._knowledge.timer.base, 0)
-        return min(self._lent(pool, self._knowledge.sizers[pool.kind].brief(growth)), shared)
+        return min(_lent(pool, self._knowledge.sizers[pool.kind].brief(growth)), shared)
 
     def is_whole(self, ticket: Ticket, pool: Pool, claim: int) -> bool:
         """Whether the trial is to have the pool to itself until it ends."""

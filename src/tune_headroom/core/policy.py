@@ -67,8 +67,6 @@ class Policy:
     """How many actors may wait for no set time, once trials' lengths are known."""
     reused_share: float = 0.85
     """For short trials, reused actors are as many as would fill this share at the mean size."""
-    brief_share: float = 0.75
-    """How much is lent out of what a trial needs only now and then."""
     trust: float = 0.5
     """The share of what earlier trials will give back that a trial's doubt may count on."""
     pace: float = 1.05

@@ -16,6 +16,8 @@ _REACTION_S = 0.06
 _SHORTEST_HOLD_S = 0.2
 _PATIENCE_S = 15.0
 _GIVE_WAY_S = 4.0
+_LEAST_NOISE = 2 * MiB
+_TAKEN_IN_A_MOMENT = 32 * MiB
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +37,10 @@ class Occupant:
     """If it peaks only now and then, what it holds in between."""
     plateau: int = 0
     """The level that it keeps to, while no trial has shown that such a level lasts."""
+
+    @property
+    def cost(self) -> float:
+        return self.work * self.worth
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +74,10 @@ class _Watch:
     plateau: int = 0
     left_plateau: bool = False
 
+    def has_grown(self, used: int, noise: int) -> bool:
+        """What a held trial gains in its moments to run adds up, so it is allowed the least."""
+        return used > self.mark + (noise if self.held_since is None else _LEAST_NOISE)
+
 
 class Guard:
     """Keeps an order in which every trial can finish, as a banker keeps one for loans.
@@ -91,8 +101,8 @@ class Guard:
         self._watches = {o.lease: self._watches.get(o.lease) or _Watch(o.used) for o in occupants}
         falling = self._fall_per_reaction(now, pressure.headroom)
         running = [occupant for occupant in occupants if occupant.started]
-        noise = max(2 * MiB, pressure.reserve // (4 * max(len(running), 1)))
-        growing = {o.lease for o in running if o.used > self._watches[o.lease].mark + noise}
+        noise = max(_LEAST_NOISE, pressure.reserve // (4 * max(len(running), 1)))
+        growing = {o.lease for o in running if self._watches[o.lease].has_grown(o.used, noise)}
         for occupant in running:
             watch = self._watches[occupant.lease]
             watch.plateau = occupant.plateau or (watch.plateau if watch.left_plateau else 0)
@@ -120,9 +130,9 @@ class Guard:
             line = max(line, pressure.reserve // 4 * (len(occupants) > 1))
             at_line = others_grow = pressure.headroom < line
         if pressure.headroom < 0 or (at_line and (leader_grows or others_grow)):
-            spared = order[0].lease if leader_grows and len(occupants) > 1 else None
+            spared = order[0] if leader_grows and len(occupants) > 1 else None
             short = line - pressure.headroom - pressure.dying
-            remedies += _evict(pressure, [o for o in occupants if o.lease != spared], short)
+            remedies += [_evict(pressure, victim) for victim in _victims(occupants, spared, short)]
         else:
             remedies += self._turn_away(now, occupants) or self._pause(now, order)
         return remedies
@@ -152,8 +162,15 @@ class Guard:
             return True
         if self._at_line_since is None or not order:
             return False
+        if not pressure.harmless and pressure.headroom < _TAKEN_IN_A_MOMENT * self._due_to_run(now):
+            return False
         coming = pressure.returning > pressure.reserve // 4 or pressure.crowded
         return coming and now - self._at_line_since < max(_PATIENCE_S, order[0].work)
+
+    def _due_to_run(self, now: float) -> int:
+        """How many suspensions are about to expire."""
+        since = (watch.suspended_since for watch in self._watches.values())
+        return sum(then is not None and now - then >= 0.9 * SUSPENSION_S for then in since)
 
     def _is_being_saved(self, occupant: Occupant) -> bool:
         """It is held, and on its way to a report at which it can be paused."""
@@ -234,16 +251,24 @@ class Guard:
         return [Remedy("pause", saved[-1].lease, reason)]
 
 
-def _evict(pressure: Pressure, candidates: list[Occupant], short: int) -> list[Remedy]:
-    remedies = []
-    for victim in sorted(candidates, key=lambda o: (o.work * o.worth / max(o.used, 1), -o.used)):
+def _victims(occupants: Sequence[Occupant], first: Occupant | None, short: int) -> list[Occupant]:
+    """The trial that is `first` in turn is spared, unless others would lose far more than it."""
+    others = (occupant for occupant in occupants if occupant is not first)
+    victims = []
+    for victim in sorted(others, key=lambda o: (o.cost / max(o.used, 1), -o.used)):
         if short <= 0:
             break
-        lossless = not victim.started or (victim.at_gate and not victim.work)
-        reason = f"the limit was reached ({_free(pressure)})"
-        remedies.append(Remedy("pause" if lossless else "evict", victim.lease, reason))
+        victims.append(victim)
         short -= victim.used
-    return remedies
+    if first is not None and sum(victim.cost for victim in victims) > 2 * first.cost:
+        return [first]
+    return victims
+
+
+def _evict(pressure: Pressure, victim: Occupant) -> Remedy:
+    lossless = not victim.started or (victim.at_gate and not victim.work)
+    reason = f"the limit was reached ({_free(pressure)})"
+    return Remedy("pause" if lossless else "evict", victim.lease, reason)
 
 
 def _free(pressure: Pressure) -> str:

@@ -134,4 +134,4 @@ class Orders:
     issued: int = 0
     """A lease up to this number that is not among `leases` has ended."""
     crowded: bool = False
-    """Outsiders hold host memory that the sweep would otherwise have."""
+    """Outsiders hold host memory that is worth waiting for."""

@@ -88,6 +88,9 @@ def judge(
     rising = trace is not None and not trace.steady_reports
     overran = floor >= lease.granted.get(kind, 0)
     factor = policy.overrun_factor if rising or overran else 1.1
+    if lease.evicted and trace is not None and trace.is_steady:
+        # It had stopped growing, and was sent back for the sake of others.
+        factor = 1.0
     record.retry_claims[kind] = max(int(floor * factor), record.retry_claims.get(kind, 0))
     if record.failures >= policy.failures_before_alone and kind not in record.alone:
         record.alone.append(kind)

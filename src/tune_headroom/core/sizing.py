@@ -139,7 +139,9 @@ class Sizer:
         unproven = trace is not None and trace.is_steady and not self.growth.completed
         lease.plateau = lease.claims[self.kind] if unproven else 0
         if trace is None or not trace.is_steady:
-            lease.brief = self.brief(max(lease.claims.get(self.kind, 0) - lease.base, 0))
+            claim = lease.claims.get(self.kind, 0)
+            above = claim - self._with_margin(trace.kept if trace else 0)
+            lease.brief = max(min(self.brief(claim - lease.base), above), 0)
             return
         lease.brief = trace.brief
         if trace.has_shape:
@@ -167,7 +169,8 @@ class Sizer:
                 worst = min(worst, trace.projected(self.growth.to_come(lease.reports)[2] * 1.2))
             if trace.peak > granted and not trace.steady_reports:
                 worst = max(worst, trace.scaled(self._policy.overrun_factor))
-        if not self.growth.completed:
+        # One that peaks now and then has shown its growth already.
+        if not self.growth.completed and not trace.brief:
             worst = max(worst, trace.scaled(self._policy.unseen_growth))
         lease.claims[self.kind] = max(claim, lease.ticket.record.floors.get(self.kind, 0))
         lease.doubts[self.kind] = max(min(worst, usable) - lease.claims[self.kind], 0)
@@ -198,8 +201,7 @@ class Sizer:
                 factor = policy.unseen_growth
             return max(claim, self._with_margin(trace.scaled(factor)))
         doubled = trace.scaled(policy.unseen_growth)
-        flat_for = lease.worked - trace.grew_at
-        levelled = flat_for >= max(_SHORTEST_PLATEAU_S, trace.grew_at)
+        levelled = trace.has_levelled(_SHORTEST_PLATEAU_S)
         # On a card a plateau may be a bare context, with nothing to stop what follows.
         if not (lease.reports or (levelled and self._pool_policy.guarded)):
             return max(granted, trace.peak if self._pool_policy.guarded else doubled)

@@ -13,6 +13,7 @@ from tune_headroom.estimate.growth import Trace
 _DENIED_FOR_S = 2.0
 _SEEN_WITHIN_S = 30.0
 _KEPT_FLOORS = 4
+_DOUBTED_FOR_S = 2.0
 
 
 def absorb(
@@ -125,19 +126,26 @@ def _apply(node: Node, event: GuardEvent) -> Decision | None:
 
 def orders(node: Node, issued: int) -> Orders:
     leases = {lease.id: _order(lease) for lease in node.leases.values()}
-    return Orders(leases, frozenset(node.spares), node.wanted, issued, node.host.crowded)
+    return Orders(leases, frozenset(node.spares), node.wanted, issued, _is_squeezed(node))
+
+
+def _is_squeezed(node: Node) -> bool:
+    """Trials that were let in beside an outsider do not wait for it to leave, unless alone."""
+    rooms = [lease.host_room for lease in node.leases.values() if lease.go]
+    return node.host.crowded and (len(rooms) < 2 or node.host.room < 0.9 * max(rooms))
 
 
 def _order(lease: Lease) -> Order:
     claim = lease.claims.get("host", 0)
     upfront = {card.id: lease.claims.get("gpu", 0) for card in lease.cards}
-    upfront[lease.node.host.id] = min(lease.upfront, claim)
+    upfront[lease.node.host.id] = min(lease.upfront, claim - lease.brief)
     # Whole seconds, so that orders do not change with every reading.
     rank = float("inf") if lease.duration is None else round(lease.duration - lease.worked)
     worth = lease.ticket.worth * 4**lease.ticket.record.failures
     # Others are not held for the doubt about a trial that has stopped growing: it could be hours.
     trace = lease.traces.get("host")
-    doubt = 0 if trace and trace.is_steady else lease.doubts.get("host", 0)
+    stopped = trace is not None and (trace.is_steady or trace.has_levelled(_DOUBTED_FOR_S))
+    doubt = 0 if stopped else lease.doubts.get("host", 0)
     rest = claim - lease.brief if lease.brief else 0
     return Order(
         lease.worker, lease.go, upfront, claim + doubt, rank, worth, doubt, rest, lease.plateau

@@ -1,5 +1,6 @@
 """How trials grow towards their peak, learned from those that ran to their end."""
 
+import math
 from bisect import bisect_right
 from collections import deque
 from dataclasses import dataclass, field
@@ -14,7 +15,10 @@ _KEPT_TRIALS = 32
 _KEPT_POINTS = 128
 _NOISE = 8 * MiB
 _SWING = 0.2
+_BAND = 0.05
 _MOSTLY = 3.0
+_REPORT_LAG_S = 5.0
+"""A busy driver may keep a trial from its next step for this long."""
 
 
 @dataclass(slots=True)
@@ -27,18 +31,24 @@ class Swing:
     """Working seconds at that level, since it first came down."""
     raised: float = 0.0
     _worked: float = 0.0
-    _used: int = 0
-    _was_low: bool = False
+    _low_at: int | None = None
+    _stays: dict[int, tuple[float, int]] = field(default_factory=dict)
+    """By band of sizes: the seconds spent there, and the most that it held."""
 
     def note(self, worked: float, used: int, low: bool) -> None:
-        if self._was_low:
-            self.rested += worked - self._worked
-        elif self.rested:
-            self.raised += worked - self._worked
-        # One low reading may be taken on the way up or down.
-        if low and self._was_low and abs(used - self._used) <= max(_NOISE, 0.05 * used):
-            self.rest = max(self.rest, used)
-        self._worked, self._used, self._was_low = worked, used, low
+        seconds, before = worked - self._worked, self._low_at
+        self._worked, self._low_at = worked, used if low else None
+        if before is None:
+            self.raised += seconds if self.rested else 0.0
+            return
+        self.rested += seconds
+        if low and abs(used - before) <= max(_NOISE, _BAND * used):
+            band = int(math.log1p(used) / _BAND)
+            stayed, most = self._stays.get(band, (0.0, 0))
+            self._stays[band] = (stayed + seconds, max(most, used))
+            # Levels that it only passes through, on its way up or down, do not count.
+            longest, _ = max(self._stays.values())
+            self.rest = max(n for time, n in self._stays.values() if time * _MOSTLY >= longest)
 
 
 @dataclass(slots=True)
@@ -56,6 +66,10 @@ class Trace:
     by_time: list[tuple[float, int]] = field(default_factory=list)
     by_report: list[tuple[int, int]] = field(default_factory=list)
     swing: Swing = field(default_factory=Swing)
+    kept: int = 0
+    """The latest peak that it has stayed at for too long to be a brief one."""
+    _worked: float = 0.0
+    _settled_at: float = math.inf
 
     @property
     def growth(self) -> int:
@@ -63,7 +77,13 @@ class Trace:
 
     @property
     def is_steady(self) -> bool:
-        return self.steady_reports >= 2
+        """It has reported since its last rise, and gone well into the next step without one."""
+        into_next_step = self.steady_reports == 1 and self._worked >= self._settled_at
+        return self.steady_reports >= 2 or into_next_step
+
+    def has_levelled(self, least_seconds: float) -> bool:
+        """It has gone without a rise for as long as it took to get here."""
+        return self._worked - self.grew_at >= max(least_seconds, self.grew_at)
 
     @property
     def has_shape(self) -> bool:
@@ -79,6 +99,8 @@ class Trace:
     def note_use(self, worked: float, used: int) -> None:
         low = self.peak - used > max(_SWING * self.growth, 4 * _NOISE)
         self.swing.note(worked, used, low)
+        if not low and (worked - self.grew_at) * _MOSTLY > self.grew_at:
+            self.kept = self.peak
 
     def scaled(self, factor: float) -> int:
         return int(self.peak + self.growth * (factor - 1))
@@ -92,7 +114,7 @@ class Trace:
         return max(self.reported(factor), self.peak)
 
     def measure(self, worked: float, peak: int) -> None:
-        self.peak = peak
+        self.peak, self._worked = peak, max(self._worked, worked)
         last = self.by_time[-1][1] if self.by_time else 0
         if peak > last + max(_NOISE, 0.02 * last):
             self.grew_at, self.steady_reports = worked, 0
@@ -103,6 +125,7 @@ class Trace:
     def report(self, count: int) -> None:
         self.steady_reports += 1
         self.at_report = self.peak
+        self._settled_at = self._worked + max(self._worked / count / 4, _REPORT_LAG_S)
         if not self.by_report or count >= 1.2 * self.by_report[-1][0]:
             self.by_report.append((count, self.peak))
 
