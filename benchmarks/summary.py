@@ -25,8 +25,9 @@ class Cell:
 
     @property
     def label(self) -> str:
-        run = self.results[0].run
-        return run.policy if run.cap is None else f"{run.policy} ({run.cap})"
+        caps = sorted({result.run.cap for result in self.results if result.run.cap})
+        policy = self.results[0].run.policy
+        return f"{policy} ({', '.join(map(str, caps))})" if caps else policy
 
 
 Summary = dict[str, dict[str, Cell]]

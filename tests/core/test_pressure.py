@@ -79,6 +79,13 @@ def test_the_wait_for_an_outsider_ends_before_held_trials_moments_would_cross_th
     assert watch.look(20, *both, after=0.5, crowded=True) == [("release", 1)]
 
 
+def test_a_brief_peak_waits_until_all_of_it_fits():
+    for free, remedies in ((700, [("hold", 2), ("suspend", 2)]), (1200, [])):
+        watch, raised = Watch(), trial(1, 1000, rest=500 * MiB)
+        watch.look(free + 100, raised, trial(2, 1000, 2000, rest=1000 * MiB))
+        assert watch.look(free, raised, trial(2, 1100, 2000, rest=1000 * MiB)) == remedies
+
+
 def test_the_victim_loses_least_work_per_byte():
     occupants = trial(1, 1000, work=100), trial(2, 100, work=20), trial(3, 900, work=45)
     assert Watch().look(-10, *occupants) == [("evict", 3)]

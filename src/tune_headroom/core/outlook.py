@@ -129,7 +129,8 @@ class Outlook:
             # Those that the next in line found running will be gone in the end.
             timeline.take(profile[:-1] if self._is_senior(lease, profile) else profile)
             running[lease] = min(len(profile), COLUMNS - 1)
-            timeline.shared = max(timeline.shared, _lent(pool, lease.brief))
+        briefs = [_lent(pool, lease.brief) for lease in running]
+        timeline.shared = max([*briefs, int(self._policy.brief_overlap * sum(briefs))])
         kept = self._room_for_doubts(running, pool)
         # Brief peaks leave their room empty most of the time, so it serves for doubts too.
         kept = np.maximum(kept - timeline.shared, 0)

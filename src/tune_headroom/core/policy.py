@@ -67,6 +67,8 @@ class Policy:
     """How many actors may wait for no set time, once trials' lengths are known."""
     reused_share: float = 0.85
     """For short trials, reused actors are as many as would fill this share at the mean size."""
+    brief_overlap: float = 0.2
+    """The share of all brief peaks together that has room at once. The largest always has."""
     trust: float = 0.5
     """The share of what earlier trials will give back that a trial's doubt may count on."""
     pace: float = 1.05

@@ -191,14 +191,19 @@ class Guard:
         remedies: list[Remedy] = []
         hold_level = pressure.reserve // 2 + falling
         release_level = pressure.reserve + falling
-        available = pressure.headroom
+        available = unpromised = pressure.headroom
         slack = -math.inf if hold_first else math.inf
         for occupant in order:
             lease, watch = occupant.lease, self._watches[occupant.lease]
             held_for = None if watch.held_since is None else now - watch.held_since
+            need = max(occupant.claim - occupant.used, 0) if self._needy(occupant, growing) else 0
+            room = slack
+            if occupant.rest and watch.raised_since is not None and slack < math.inf:
+                # Part of a brief peak is of no use to it, and is missed by those ahead.
+                room = min(slack, unpromised - need)
             if held_for is not None and held_for < _SHORTEST_HOLD_S and watch.suspended_since:
                 pass
-            elif slack >= (hold_level if held_for is None else release_level):
+            elif room >= (hold_level if held_for is None else release_level):
                 if watch.held_since is not None:
                     remedies.append(Remedy("release", lease, _free(pressure)))
                 watch.held_since = watch.suspended_since = None
@@ -223,8 +228,8 @@ class Guard:
                     remedies.append(Remedy("suspend", lease))
                     watch.suspended_since = now
             watch.mark = min(watch.mark, occupant.used)
-            need = occupant.claim - occupant.used if self._needy(occupant, growing) else 0
-            slack = min(slack, available - max(need, 0))
+            slack = min(slack, available - need)
+            unpromised -= need
             available += occupant.used - (0 if watch.raised_since is None else occupant.rest)
         return remedies
 
