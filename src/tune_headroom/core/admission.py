@@ -124,7 +124,9 @@ class Round:
             if node.next_in_line is not ticket:
                 node.next_in_line, node.in_line_since, node.overtaken = ticket, self._now, 0
             if not self._may_be_delayed(ticket, fit):
-                self._outlook.book(self._as_promised(ticket, fit), {pool: spares[pool] for pool in fit.claims})
+                self._outlook.book(
+                    self._as_promised(ticket, fit), {pool: spares[pool] for pool in fit.claims}
+                )
             return fit.start > 0 and node.overtaken < self._policy.overtakes
         return False
 

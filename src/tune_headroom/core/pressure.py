@@ -78,6 +78,12 @@ class _Watch:
         """What a held trial gains in its moments to run adds up, so it is allowed the least."""
         return used > self.mark + (noise if self.held_since is None else _LEAST_NOISE)
 
+    def note_level(self, now: float, occupant: Occupant, noise: int) -> None:
+        self.plateau = occupant.plateau or (self.plateau if self.left_plateau else 0)
+        self.left_plateau = 0 < self.plateau < occupant.used - noise
+        raised = self.left_plateau or 0 < occupant.rest < occupant.used - noise
+        self.raised_since = (self.raised_since or now) if raised else None
+
 
 class Guard:
     """Keeps an order in which every trial can finish, as a banker keeps one for loans.
@@ -104,22 +110,11 @@ class Guard:
         noise = max(_LEAST_NOISE, pressure.reserve // (4 * max(len(running), 1)))
         growing = {o.lease for o in running if self._watches[o.lease].has_grown(o.used, noise)}
         for occupant in running:
-            watch = self._watches[occupant.lease]
-            watch.plateau = occupant.plateau or (watch.plateau if watch.left_plateau else 0)
-            watch.left_plateau = 0 < watch.plateau < occupant.used - noise
-            raised = watch.left_plateau or 0 < occupant.rest < occupant.used - noise
-            watch.raised_since = (watch.raised_since or now) if raised else None
+            self._watches[occupant.lease].note_level(now, occupant, noise)
         order = sorted(running, key=lambda occupant: self._turn(occupant, growing))
 
-        line = pressure.reserve // 8 + min(falling, pressure.reserve // 2)
-        if len(occupants) == 1 and not pressure.returning:
-            # A lone trial may use the reserve.
-            line = 0 if pressure.harmless else pressure.reserve // 8
+        line = self._draw_line(now, pressure, falling, lone=len(occupants) == 1)
         at_line = pressure.headroom < line
-        if pressure.headroom > pressure.reserve // 2 + line:
-            self._at_line_since = None
-        elif at_line and self._at_line_since is None:
-            self._at_line_since = now
         waiting = self._waits_for_memory(now, pressure, order)
 
         remedies = self._hold(now, pressure, order, growing, falling, hold_first=waiting)
@@ -136,6 +131,18 @@ class Guard:
         else:
             remedies += self._turn_away(now, occupants) or self._pause(now, order)
         return remedies
+
+    def _draw_line(self, now: float, pressure: Pressure, falling: int, *, lone: bool) -> int:
+        """The headroom below which a trial is evicted. Notes when it was reached."""
+        line = pressure.reserve // 8 + min(falling, pressure.reserve // 2)
+        if lone and not pressure.returning:
+            # A lone trial may use the reserve.
+            line = 0 if pressure.harmless else pressure.reserve // 8
+        if pressure.headroom > pressure.reserve // 2 + line:
+            self._at_line_since = None
+        elif pressure.headroom < line and self._at_line_since is None:
+            self._at_line_since = now
+        return line
 
     def _fall_per_reaction(self, now: float, headroom: int) -> int:
         then, before = self._last or (now, headroom)

@@ -45,6 +45,7 @@ class Sizer:
         self._early_claims: dict[str, int] = {}
         """For running trials that gave a first sign of their size, while no more is known."""
         self._brief_shares: dict[str, float] = {}
+        self._brief_share = 0.0
         self._recent_peaks: deque[int] = deque(maxlen=16)
         self.note_length(None)
 
@@ -131,8 +132,7 @@ class Sizer:
 
     def brief(self, growth: int) -> int:
         """How much of its growth a trial is expected to need only now and then."""
-        shares = sorted(self._brief_shares.values())
-        return int(growth * shares[len(shares) // 4]) if shares else 0
+        return int(growth * self._brief_share)
 
     def review_levels(self, lease: Lease) -> None:
         trace, trial = lease.traces.get(self.kind), lease.ticket.trial
@@ -145,9 +145,15 @@ class Sizer:
             return
         lease.brief = trace.brief
         if trace.has_shape:
-            self._brief_shares[trial] = trace.brief / trace.growth
-            if len(self._brief_shares) > _KEPT_SWINGS:
-                del self._brief_shares[next(iter(self._brief_shares))]
+            self._note_brief_share(trial, trace.brief / trace.growth)
+
+    def _note_brief_share(self, trial: str, share: float) -> None:
+        shares = self._brief_shares
+        if shares.get(trial) != share:
+            shares[trial] = share
+            if len(shares) > _KEPT_SWINGS:
+                del shares[next(iter(shares))]
+            self._brief_share = sorted(shares.values())[len(shares) // 4]
 
     def review(self, lease: Lease, usable: int) -> None:
         """Learns from a running trial, and brings its reservation up to date."""
