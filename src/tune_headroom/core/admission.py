@@ -16,6 +16,7 @@ from tune_headroom.core.policy import Policy
 from tune_headroom.core.pool import Pool
 from tune_headroom.core.reasons import why_waiting
 from tune_headroom.core.spanning import Spanning
+from tune_headroom.core.spares import retire
 from tune_headroom.core.timeline import flat
 from tune_headroom.units import format_bytes
 
@@ -325,13 +326,7 @@ class Round:
             node.spares.values(),
             key=lambda s: (s.demand == ticket.demand, -node.used_by(s.worker, node.host)),
         )
-        held = node.used_by(spare.worker, node.host)
-        del node.spares[spare.worker]
-        node.ended[spare.worker] = (spare.trial, self._now)
-        reason = f"its idle actor is in the way of {ticket.trial}"
-        self.decisions.append(
-            Decision("retire", spare.trial, reason, held, node.host.id, spare.worker)
-        )
+        self.decisions.append(retire(node, spare, ticket.trial, self._now))
 
     def _clear_the_way(self) -> None:
         """With nothing running, actors at their gates must not keep each other out."""

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from functools import partial
 
-from tune_headroom.core import blind, recovery, tracking
+from tune_headroom.core import blind, recovery, spares, tracking
 from tune_headroom.core.admission import Round
 from tune_headroom.core.decisions import Decision
 from tune_headroom.core.knowledge import Knowledge, Lesson
@@ -19,7 +19,6 @@ from tune_headroom.core.pool import Pool
 from tune_headroom.core.readings import KINDS, Kind, NodeReading, Orders
 from tune_headroom.core.spanning import Spanning
 from tune_headroom.estimate import Settings
-from tune_headroom.units import MiB, format_bytes
 
 FRESH_S = 1.5
 """Nothing is admitted on a reading older than this."""
@@ -27,7 +26,6 @@ _PATIENCE_S = 30.0
 _LOST_NODE_AWAITED_S = 300.0
 _SHORT_QUEUE = 16
 """Nodes take up a trial that joins a longer queue with their next reading."""
-_RISING_FLOOR = 16 * MiB
 
 
 class Planner:
@@ -163,11 +161,8 @@ class Planner:
     def keep_actor(self, lease: Lease) -> bool:
         """Offers the actor of a lease that has ended for reuse. Tells if it was taken."""
         node = lease.node
-        floors = node.floors.get(lease.worker, [])
-        rises = [after - before for before, after in itertools.pairwise(floors)]
-        if len(rises) >= 3 and min(rises[-3:]) > _RISING_FLOOR:
-            reason = f"its actor keeps more after each trial, now {format_bytes(floors[-1])}"
-            self._pending.append(Decision("leak", lease.ticket.trial, reason, floors[-1]))
+        if leak := spares.leak(lease):
+            self._pending.append(leak)
             return False
         if lease.held or lease.evicted or node.id not in self.nodes:
             return False
@@ -177,8 +172,7 @@ class Planner:
 
     def drop_actor(self, worker: int, now: float) -> None:
         for node in self.nodes.values():
-            if spare := node.spares.pop(worker, None):
-                node.ended[worker] = (spare.trial, now)
+            spares.drop(node, worker, now)
 
     def dequeue(self, trial: str) -> None:
         """A trial no longer waits, for now."""
@@ -207,24 +201,11 @@ class Planner:
         dirty, self._dirty = self._dirty, {}
         largest = self.largest() if dirty else {}
         for node in (self.nodes[node_id] for node_id in dirty):
-            self._make_way_for_held(node, now)
+            self._pending += spares.make_way_for_held(node, now)
             if now - node.read_at <= FRESH_S:
                 self._plan_node(node, largest, now)
         decisions, self._pending = self._pending, []
         return decisions
-
-    def _make_way_for_held(self, node: Node, now: float) -> None:
-        """The guard counts on idle actors' memory, and holds a trial until it is back."""
-        held = next((lease for lease in node.leases.values() if lease.held), None)
-        if held is None:
-            return
-        reason = f"its idle actor is in the way of {held.ticket.trial}"
-        for worker, spare in list(node.spares.items()):
-            size = node.used_by(worker, node.host)
-            self._pending.append(
-                Decision("retire", spare.trial, reason, size, node.host.id, worker)
-            )
-            self.drop_actor(worker, now)
 
     def _plan_node(self, node: Node, largest: Mapping[Kind, int], now: float) -> None:
         at_gate = any(not lease.go for lease in node.leases.values())
