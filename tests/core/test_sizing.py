@@ -1,5 +1,8 @@
+from types import SimpleNamespace
+
 import pytest
 
+from tune_headroom.core.knowledge import Knowledge
 from tune_headroom.core.ledger import Demand, Lease, Ticket
 from tune_headroom.core.policy import Policy
 from tune_headroom.core.sizing import Sizer
@@ -92,7 +95,21 @@ def test_long_trials_that_peak_late_get_a_wider_margin_than_short_ones():
     sizer.growth.learn(SPIKE_AT_THE_END)
     teach(sizer, [(1, mib) for mib in (300, 900, 500, 2000, 700, 400, 1500, 600)])
     waiting = ticket(sizer, "a")
-    sizer.note_length(10)
+    sizer.weigh_risk(10)
     short = sizer.claim(waiting, USABLE)
-    sizer.note_length(4 * 3600)
+    sizer.weigh_risk(4 * 3600)
     assert sizer.claim(waiting, USABLE) > 1.2 * short
+
+
+def test_margins_widen_while_evictions_have_cost_more_than_is_tolerated():
+    knowledge = Knowledge(Policy())
+    sizer = knowledge.sizers["host"]
+    node = SimpleNamespace(host=SimpleNamespace(kind="host"))
+    for index, (worked, evicted, wary) in enumerate(
+        [(100, None, False), (5, "the limit was reached", True), (200, None, False)]
+    ):
+        knowledge.add(f"t{index}", {}, {})
+        lease = Lease(1, Ticket(f"t{index}", Demand(), 0, 0.0), node, 1, (), 0.0, evicted=evicted)
+        lease.worked = worked
+        knowledge.conclude(lease, complete=not evicted, failed=bool(evicted))
+        assert sizer.wary is wary

@@ -29,6 +29,8 @@ class Knowledge:
         self.timer = Timer()
         self.stowaways = False
         """Trials use a card without asking Ray for one."""
+        self._tolerated_waste = policy.tolerated_waste
+        self._worked_s = self._evicted_s = 0.0
 
     @property
     def version(self) -> tuple[int, ...]:
@@ -73,7 +75,9 @@ class Knowledge:
                 curves[kind] = trace.curve(lease.worked) if trace else None
                 sizer.growth.learn(curves[kind])
         duration = None if failed else self.timer.conclude(lease, complete=complete)
-        self._note_length()
+        self._worked_s += lease.worked
+        self._evicted_s += lease.worked if lease.evicted and not lease.paused else 0.0
+        self._weigh_risks()
         length = lease.ticket.iteration + lease.reports if complete else None
         return Lesson(sizes, curves, duration, length)
 
@@ -86,8 +90,9 @@ class Knowledge:
             self.sizers[kind].growth.learn(curve)
         self.timer.recall(trial, lesson.duration, lesson.length)
         self.retire(trial)
-        self._note_length()
+        self._weigh_risks()
 
-    def _note_length(self) -> None:
+    def _weigh_risks(self) -> None:
+        wasteful = self._evicted_s > self._tolerated_waste * self._worked_s
         for sizer in self.sizers.values():
-            sizer.note_length(self.timer.typical)
+            sizer.weigh_risk(self.timer.typical, wasteful=wasteful)

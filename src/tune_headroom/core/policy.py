@@ -69,6 +69,8 @@ class Policy:
     """For short trials, reused actors are as many as would fill this share at the mean size."""
     brief_overlap: float = 0.2
     """The share of all brief peaks together that has room at once. The largest always has."""
+    tolerated_waste: float = 0.02
+    """Once evictions have cost this share of all work, margins are those for long trials."""
     trust: float = 0.5
     """The share of what earlier trials will give back that a trial's doubt may count on."""
     pace: float = 1.05

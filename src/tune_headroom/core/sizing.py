@@ -33,7 +33,7 @@ class Sizer:
         self.estimator = LearnedEstimator()
         self.growth = GrowthModel()
         self.wary = False
-        """Trials are long and reach their peak late."""
+        """Trials are long and reach their peak late, or evictions have cost too much."""
         self.mean_waiting = 0
         """The mean size of the trials that wait."""
         self._policy = policy
@@ -47,7 +47,7 @@ class Sizer:
         self._brief_shares: dict[str, float] = {}
         self._brief_share = 0.0
         self._recent_peaks: deque[int] = deque(maxlen=16)
-        self.note_length(None)
+        self.weigh_risk(None)
 
     def add(self, trial: str, settings: Settings, hint: int | None = None) -> None:
         self.estimator.add(trial, settings, guess=hint)
@@ -84,10 +84,10 @@ class Sizer:
                 expected = min(estimate.median, upper)
                 self._sizes[ticket.trial] = Size(int(expected), int(upper), int(worst))
 
-    def note_length(self, seconds: float | None) -> None:
+    def weigh_risk(self, seconds: float | None, *, wasteful: bool = False) -> None:
         """The later in a trial an underestimate shows, the more it costs."""
         policy, late = self._pool_policy, self.growth.is_late
-        self.wary = (seconds or 0) > BRIEF_HOLD_S and late
+        self.wary = wasteful or ((seconds or 0) > BRIEF_HOLD_S and late)
         costly = self.wary if policy.guarded else late or not self.growth.completed
         risk = policy.wary_risk if costly else policy.risk
         if risk != self._risk:
