@@ -95,7 +95,7 @@ def test_short_trials_reuse_their_actors():
     assert sum("reused" in start.reason for start in starts) >= 14
 
 
-def test_an_idle_actor_gives_way_to_a_held_trial_though_nothing_waits():
+def test_an_idle_actor_gives_way_to_a_hold_that_lasts_though_nothing_waits():
     planner = Planner(reuse=True)
     host = PoolReading("host", "host", "host memory", ROOM, "RAM", ROOM, 0, 0)
     planner.read("n", {"CPU": 2}, NodeReading((host,), {}), 0.0)
@@ -105,8 +105,9 @@ def test_an_idle_actor_gives_way_to_a_held_trial_though_nothing_waits():
     planner.end(ended, 1.0)
     assert planner.keep_actor(ended)
     held = WorkerReading(growing.id, "running", {"host": ROOM}, held=True)
-    planner.read("n", {"CPU": 2}, NodeReading((host,), {growing.worker: held}), 2.0)
-    assert [(d.action, d.worker) for d in planner.plan(2.0)] == [("retire", ended.worker)]
+    for now, expected in ((2.0, []), (3.0, [("retire", ended.worker)])):
+        planner.read("n", {"CPU": 2}, NodeReading((host,), {growing.worker: held}), now)
+        assert [(d.action, d.worker) for d in planner.plan(now)] == expected
 
 
 def test_brief_peaks_share_their_room_and_are_taken_in_turn():

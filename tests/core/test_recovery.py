@@ -28,11 +28,11 @@ class Scene:
         self.planner.plan(self.now)
         self.lease = self.ticket.lease
 
-    def read(self, used=0, *, leftover=0, outsider=0, events=()):
+    def read(self, used=0, *, leftover=0, outsider=0, unnamed=0, events=()):
         self.now += 0.1
         ours = used + leftover
         outsiders = (Holder("colleague", 7, outsider, outsider),) if outsider else ()
-        free = ROOM - ours - outsider
+        free = ROOM - ours - outsider - unnamed
         pool = PoolReading(
             "n/host",
             "host",
@@ -97,6 +97,14 @@ def test_a_trial_that_fills_the_pool_alone_is_too_large():
     verdict = scene.fail(fate="vanished")
     assert verdict.action == "too_large"
     assert "8.00 GiB under RAM" in verdict.reason
+
+
+def test_a_trial_that_fails_in_a_dip_of_the_room_runs_again():
+    scene = Scene()
+    scene.now += 10
+    scene.read()
+    scene.read(ROOM * 9 // 10, unnamed=ROOM // 10)
+    assert scene.fail(OutOfMemory("host"), fate="vanished").action == "requeue"
 
 
 def test_the_size_in_the_error_is_used():

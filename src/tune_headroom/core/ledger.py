@@ -89,7 +89,7 @@ class Lease:
     """The kinds of pool that it has to itself until it ends."""
     phase: Phase = "starting"
     base: int = 0
-    held: bool = False
+    held_since: float | None = None
     evicted: str | None = None
     paused: bool = False
     let_go_at: float = float("-inf")
@@ -121,6 +121,10 @@ class Lease:
     @property
     def pools(self) -> tuple[Pool, ...]:
         return (self.node.host, *self.cards)
+
+    @property
+    def held(self) -> bool:
+        return self.held_since is not None
 
     @property
     def reused(self) -> bool:

@@ -27,13 +27,14 @@ class Pool:
         self._first_seen = now
         self._at_first = {holder.pid: holder.used for holder in reading.outsiders}
         self._best: tuple[float, int] = (now, 0)
+        self._driver = 0
         self._recent: deque[tuple[float, int, int]] = deque()
         self.update(reading, 0, now)
 
     def update(self, reading: PoolReading, driver: int, now: float) -> None:
         if reading.limit != self.reading.limit:
             self._best = (now, 0)
-        self.reading = reading
+        self.reading, self._driver = reading, driver
         room = reading.free + reading.ours
         taken = [(holder, self._taken_by(holder, room)) for holder in reading.outsiders]
         self.neighbours = [holder for holder, count in taken if count > 0]
@@ -95,6 +96,11 @@ class Pool:
     @property
     def crowded(self) -> bool:
         return not self.is_whole(self.usable(lone=True) + self.reserve)
+
+    @property
+    def has_dipped(self) -> bool:
+        """Its room is below what it was lately, as while the kernel sits on freed pages."""
+        return self.recent_room < 0.97 * self.reading.capped(self._best[1] - self._driver)
 
     @property
     def recent_room(self) -> int:

@@ -16,6 +16,8 @@ _REACTION_S = 0.06
 _SHORTEST_HOLD_S = 0.2
 _PATIENCE_S = 15.0
 _GIVE_WAY_S = 4.0
+_GIVE_WAY_TO_ALL_S = 0.5
+"""The same when even the first trial is held."""
 _LEAST_NOISE = 2 * MiB
 _TAKEN_IN_A_MOMENT = 32 * MiB
 
@@ -129,7 +131,7 @@ class Guard:
             short = line - pressure.headroom - pressure.dying
             remedies += [_evict(pressure, victim) for victim in _victims(occupants, spared, short)]
         else:
-            remedies += self._turn_away(now, occupants) or self._pause(now, order)
+            remedies += self._turn_away(now, occupants, at_once=waiting) or self._pause(now, order)
         return remedies
 
     def _draw_line(self, now: float, pressure: Pressure, falling: int, *, lone: bool) -> int:
@@ -240,11 +242,14 @@ class Guard:
             available += occupant.used - (0 if watch.raised_since is None else occupant.rest)
         return remedies
 
-    def _turn_away(self, now: float, occupants: Sequence[Occupant]) -> list[Remedy]:
+    def _turn_away(
+        self, now: float, occupants: Sequence[Occupant], *, at_once: bool
+    ) -> list[Remedy]:
         """Actors that wait at their gates give way to a held trial, one at a time."""
         waiting = [occupant for occupant in occupants if not occupant.started]
         holds = [w.held_since for w in self._watches.values() if w.held_since is not None]
-        if not waiting or not holds or now - max(min(holds), self._turned_away_at) < _GIVE_WAY_S:
+        delay = _GIVE_WAY_TO_ALL_S if at_once else _GIVE_WAY_S
+        if not waiting or not holds or now - max(min(holds), self._turned_away_at) < delay:
             return []
         self._turned_away_at = now
         last = max(waiting, key=lambda occupant: occupant.lease)

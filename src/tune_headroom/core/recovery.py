@@ -78,7 +78,8 @@ def judge(
     had_it_all = pool.is_whole(max(pool.recent_room, lease.peak(kind))) and not pool.crowded
     if alone and lease.phase != "starting":
         # A failure far below the limit may be someone else's doing that no reading caught.
-        proven = (floor >= 0.75 * pool.room and not lost) or kind in record.alone
+        near = floor >= 0.75 * pool.room and not (lost or pool.has_dipped)
+        proven = near or kind in record.alone
         if had_it_all and proven and not lease.reused and largest[kind] <= 1.05 * pool.capacity:
             return Decision("too_large", ticket.trial, _too_large(pool, floor), floor, pool.id)
         if proven and not lease.reused:

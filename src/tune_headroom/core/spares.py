@@ -7,6 +7,8 @@ from tune_headroom.core.ledger import Lease, Node, Spare
 from tune_headroom.units import MiB, format_bytes
 
 _RISING_FLOOR = 16 * MiB
+_PASSING_S = 0.5
+"""Most holds are over sooner, and cost less than a new actor would."""
 
 
 def leak(lease: Lease) -> Decision | None:
@@ -33,7 +35,8 @@ def retire(node: Node, spare: Spare, for_trial: str, now: float) -> Decision:
 
 def make_way_for_held(node: Node, now: float) -> list[Decision]:
     """The guard counts on idle actors' memory, and holds a trial until it is back."""
-    held = next((lease for lease in node.leases.values() if lease.held), None)
+    leases = node.leases.values()
+    held = next((lease for lease in leases if now - (lease.held_since or now) > _PASSING_S), None)
     if held is None:
         return []
     return [retire(node, spare, held.ticket.trial, now) for spare in list(node.spares.values())]

@@ -58,7 +58,7 @@ def _follow(lease: Lease, worker: WorkerReading, knowledge: Knowledge, now: floa
         lease.seen_at = now
     elif worker.phase == "gated" and lease.phase == "starting":
         lease.phase = "gated"
-    lease.held = worker.held
+    lease.held_since = (lease.held_since or now) if worker.held else None
     if worker.cards is not None:
         _adopt_cards(lease, worker.cards, knowledge)
 

@@ -32,7 +32,7 @@ class Enforcer:
 
         `headroom` is by the kernel's own figure, which may lag behind the pool's.
         """
-        # The driver retires idle actors as soon as it hears of a hold.
+        # The driver retires idle actors once a hold has lasted a moment.
         idle = [w for w in self._workers if w.lease not in orders.leases and w.id in orders.spares]
         dying = [w for w in ended if now - (w.ended_at or now) < _DYING_S] + idle
         lag = max(host.headroom - headroom, 0)
