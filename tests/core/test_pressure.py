@@ -40,6 +40,17 @@ def test_a_trial_that_does_not_grow_is_not_held():
     assert watch.look(300, trial(1, 500, 1000), trial(2, 300, 1000)) == []
 
 
+def test_near_the_line_a_trial_that_is_due_to_grow_is_held_at_its_next_report():
+    occupants = trial(1, 500), trial(2, 300), trial(3, 300, 1000)
+    assert Watch().look(90, *occupants) == [("hold", 3)]
+
+
+def test_held_trials_are_released_no_faster_than_the_room_allows():
+    watch, occupants = Watch(), [trial(1, 500), *(trial(n, 100, 120) for n in range(2, 8))]
+    assert len(watch.look(90, *occupants)) == 6
+    assert watch.look(250, *occupants) == [("release", 2), ("release", 3)]
+
+
 def test_the_first_trial_can_always_finish():
     watch = with_second_held()
     assert watch.look(90, trial(1, 960, 1000), trial(2, 450, 1000), after=3) == []
@@ -68,7 +79,7 @@ def test_the_first_trial_is_evicted_only_if_the_others_would_lose_far_more():
     for work, victim in ((1, 1), (60, 2)):
         watch, older = Watch(), trial(2, 900, 2000, work=100)
         watch.look(500, trial(1, 500, 2000, work=work), older)
-        assert watch.look(10, trial(1, 990, 2000, work=work), older) == [("evict", victim)]
+        assert watch.look(10, trial(1, 990, 2000, work=work), older)[-1] == ("evict", victim)
 
 
 def test_the_wait_for_an_outsider_ends_before_held_trials_moments_would_cross_the_line():

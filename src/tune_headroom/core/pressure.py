@@ -171,7 +171,9 @@ class Guard:
             return True
         if self._at_line_since is None or not order:
             return False
-        if not pressure.harmless and pressure.headroom < _TAKEN_IN_A_MOMENT * self._due_to_run(now):
+        if not pressure.harmless and 0 <= pressure.headroom < _TAKEN_IN_A_MOMENT * self._due_to_run(
+            now
+        ):
             return False
         coming = pressure.returning > pressure.reserve // 4 or pressure.crowded
         return coming and now - self._at_line_since < max(_PATIENCE_S, order[0].work)
@@ -202,6 +204,7 @@ class Guard:
         release_level = pressure.reserve + falling
         available = unpromised = pressure.headroom
         slack = -math.inf if hold_first else math.inf
+        plateaus_end = any(watch.left_plateau for watch in self._watches.values())
         for occupant in order:
             lease, watch = occupant.lease, self._watches[occupant.lease]
             held_for = None if watch.held_since is None else now - watch.held_since
@@ -215,6 +218,9 @@ class Guard:
             elif room >= (hold_level if held_for is None else release_level):
                 if watch.held_since is not None:
                     remedies.append(Remedy("release", lease, _free(pressure)))
+                    # Released all at once, they would be at the line before the next look.
+                    available -= _TAKEN_IN_A_MOMENT
+                    slack -= _TAKEN_IN_A_MOMENT
                 watch.held_since = watch.suspended_since = None
                 # The first trial's slow growth has to add up, to be noticed at the line.
                 if slack < math.inf or pressure.headroom >= hold_level or lease in growing:
@@ -236,6 +242,16 @@ class Guard:
                 if not goes_on or pressure.headroom < pressure.reserve // 4:
                     remedies.append(Remedy("suspend", lease))
                     watch.suspended_since = now
+            elif (
+                held_for is None
+                and pressure.headroom < hold_level
+                and (need or (plateaus_end and watch.plateau))
+            ):
+                # So near the line, what it would take before a signal stops it is too much.
+                remedies.append(
+                    Remedy("hold", lease, f"it is about to grow, and {_free(pressure)}")
+                )
+                watch.held_since = now
             watch.mark = min(watch.mark, occupant.used)
             slack = min(slack, available - need)
             unpromised -= need
