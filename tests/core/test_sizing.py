@@ -71,6 +71,15 @@ def test_a_growing_trial_is_no_evidence_but_a_steady_one_is():
     assert sizer.estimator.evidence == 1
 
 
+def test_a_tiny_trial_is_no_evidence_while_a_larger_one_keeps_growing():
+    sizer = Sizer("host", Policy())
+    large = running(sizer, "large", 100)
+    large.traces["host"].measure(1.5, 200 * MiB)
+    sizer.review(large, USABLE)
+    sizer.review(running(sizer, "tiny", 10, 12, 14), USABLE)
+    assert not sizer.estimator.evidence
+
+
 def test_a_steady_trial_may_still_double_until_one_has_been_seen_to_end():
     sizer = Sizer("host", Policy())
     lease = running(sizer, "a", 1000, 1000)

@@ -46,6 +46,8 @@ class Sizer:
         """For running trials that gave a first sign of their size, while no more is known."""
         self._brief_shares: dict[str, float] = {}
         self._brief_share = 0.0
+        self._seen_rising = False
+        """A trial has gone on growing after a report."""
         self._recent_peaks: deque[int] = deque(maxlen=16)
         self.weigh_risk(None)
 
@@ -187,7 +189,10 @@ class Sizer:
             return None
         low, typical, high = self.growth.to_come(lease.reports)
         if not self.growth.completed:
-            return trace.peak if trace.is_steady else None
+            self._seen_rising |= not trace.steady_reports
+            # A small trial's growth may be lost in the noise, where a larger one's shows.
+            credible = trace.has_shape or not self._seen_rising
+            return trace.peak if trace.is_steady and credible else None
         surprising = not trace.steady_reports and trace.peak > 1.05 * trace.reported(high)
         return None if surprising or high > low * _CONSISTENT else trace.projected(typical)
 
