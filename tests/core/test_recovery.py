@@ -107,6 +107,15 @@ def test_a_trial_that_fails_in_a_dip_of_the_room_runs_again():
     assert scene.fail(OutOfMemory("host"), fate="vanished").action == "requeue"
 
 
+def test_a_lone_trial_evicted_well_short_of_the_room_runs_again_but_not_for_ever():
+    scene, verdicts = Scene(), []
+    while "too_large" not in verdicts and len(verdicts) < 10:
+        scene.guard("evict", ROOM * 8 // 10)
+        verdicts.append(scene.fail(fate="vanished").action)
+        scene.queue()
+    assert verdicts == ["requeue"] * 6 + ["too_large"]
+
+
 def test_the_size_in_the_error_is_used():
     scene = Scene()
     scene.read(GiB)

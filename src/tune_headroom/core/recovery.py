@@ -78,8 +78,9 @@ def judge(
     had_it_all = pool.is_whole(max(pool.recent_room, lease.peak(kind))) and not pool.crowded
     if alone and lease.phase != "starting":
         # A failure far below the limit may be someone else's doing that no reading caught.
-        near = floor >= 0.75 * pool.room and not (lost or pool.has_dipped)
-        proven = near or kind in record.alone
+        proven = (floor >= 0.75 * pool.room and not lost) or kind in record.alone
+        if record.failures <= 2 * policy.failures_before_alone and _in_a_dip(lease, pool, floor):
+            proven = False
         if had_it_all and proven and not lease.reused and largest[kind] <= 1.05 * pool.capacity:
             return Decision("too_large", ticket.trial, _too_large(pool, floor), floor, pool.id)
         if proven and not lease.reused:
@@ -96,6 +97,11 @@ def judge(
     if record.failures >= policy.failures_before_alone and kind not in record.alone:
         record.alone.append(kind)
     return Decision("requeue", ticket.trial, cause, floor, pool.id)
+
+
+def _in_a_dip(lease: Lease, pool: Pool, floor: int) -> bool:
+    """The guard goes by the kernel's own figure, so where it evicted shows how much there was."""
+    return pool.has_dipped or (bool(lease.evicted) and floor < 0.97 * pool.room - pool.reserve // 2)
 
 
 def _capacity(pool: Pool) -> int:
