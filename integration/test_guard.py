@@ -71,6 +71,17 @@ def hold_the_second(lab, **options):
     return lab.fit(train, space, scheduler=limited(900, hint="150MiB", reserve="200MiB"), **options)
 
 
+def test_the_agent_runs_ahead_of_the_trials(lab, cluster):
+    niceness = []
+
+    def compare():
+        niceness.extend([agents()[0].nice(), psutil.Process(lab.events("start")[0]["pid"]).nice()])
+
+    with when(lab.stopped_processes, compare):
+        hold_the_second(lab)
+    assert niceness[0] < niceness[1]
+
+
 def test_time_held_does_not_count_against_a_trial(lab, cluster):
     with when(lab.stopped_processes, lambda: None):
         results = hold_the_second(lab)

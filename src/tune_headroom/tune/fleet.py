@@ -167,7 +167,9 @@ class Fleet:
                 return
             brief = replace(self._brief, driver=os.getpid() if post.node == self.home else None)
             post.agent = _RemoteAgent.options(
-                scheduling_strategy=NodeAffinitySchedulingStrategy(post.node, soft=False)
+                scheduling_strategy=NodeAffinitySchedulingStrategy(post.node, soft=False),
+                # Ray lowers its workers' priority, and the guard must not queue behind the trials.
+                runtime_env={"env_vars": {"RAY_worker_niceness": "0"}},
             ).remote(brief, post.node, self.system_config)
             post.setup_reply = post.agent.setup.remote()
         post.reply, post.sent_at = post.agent.sync.remote(orders), now
