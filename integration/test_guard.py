@@ -57,7 +57,7 @@ def test_a_held_class_that_cannot_be_saved_is_not_asked_to(lab, cluster):
 
 
 def hold_the_second(lab, **options):
-    """The first trial takes long. The second grows into the limit, and is suspended."""
+    """The first trial takes long. The second grows deep into the reserve, at whatever speed."""
 
     def train(config):
         trainables.log(config, "start")
@@ -68,7 +68,7 @@ def hold_the_second(lab, **options):
                 tune.report(metrics)
 
     space = {"second": tune.grid_search([False, True]), "seconds": 0.4}
-    return lab.fit(train, space, scheduler=limited(900, hint="150MiB", reserve="200MiB"), **options)
+    return lab.fit(train, space, scheduler=limited(800, hint="150MiB", reserve="200MiB"), **options)
 
 
 def test_the_agent_runs_ahead_of_the_trials(lab, cluster):
