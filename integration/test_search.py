@@ -36,7 +36,8 @@ def test_a_learning_searcher_is_asked_only_just_before_there_is_room(lab, cluste
         SPACE,
         num_samples=12,
         search_alg=limiter(searcher, 16),
-        scheduler=MemoryAwareScheduler(config=THREE_FIT),
+        # Without a hint the first wave is a guess, and so is the number of actors that it leaves.
+        scheduler=MemoryAwareScheduler(config={"host": {**THREE_FIT["host"], "hint": "230MiB"}}),
         reuse_actors=True,
         run={"checkpoint_config": tune.CheckpointConfig(checkpoint_at_end=False)},
     )
