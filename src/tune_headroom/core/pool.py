@@ -7,6 +7,8 @@ from tune_headroom.core.policy import PoolPolicy
 from tune_headroom.core.readings import PoolReading
 from tune_headroom.units import GiB, MiB
 
+DIP = 0.97
+"""Room below this share of what there was counts as a passing dip."""
 _RECENT_S = 3.0
 _SETTLING_S = 5.0
 _UNNAMED_LOSS_KEPT_S = 600.0
@@ -100,7 +102,7 @@ class Pool:
     @property
     def has_dipped(self) -> bool:
         """Its room is below what it was lately, as while the kernel sits on freed pages."""
-        return self.recent_room < 0.97 * self.reading.capped(self._best[1] - self._driver)
+        return self.recent_room < DIP * self.reading.capped(self._best[1] - self._driver)
 
     @property
     def recent_room(self) -> int:

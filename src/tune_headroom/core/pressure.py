@@ -171,9 +171,8 @@ class Guard:
             return True
         if self._at_line_since is None or not order:
             return False
-        if not pressure.harmless and 0 <= pressure.headroom < _TAKEN_IN_A_MOMENT * self._due_to_run(
-            now
-        ):
+        about_to_be_taken = _TAKEN_IN_A_MOMENT * self._due_to_run(now)
+        if not pressure.harmless and 0 <= pressure.headroom < about_to_be_taken:
             return False
         coming = pressure.returning > pressure.reserve // 4 or pressure.crowded
         return coming and now - self._at_line_since < max(_PATIENCE_S, order[0].work)

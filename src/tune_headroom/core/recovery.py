@@ -8,7 +8,7 @@ from tune_headroom.core.decisions import Decision
 from tune_headroom.core.ledger import Lease, Node
 from tune_headroom.core.oom import OutOfMemory
 from tune_headroom.core.policy import Policy
-from tune_headroom.core.pool import Pool
+from tune_headroom.core.pool import DIP, Pool
 from tune_headroom.core.readings import Kind
 from tune_headroom.units import format_bytes
 
@@ -101,7 +101,7 @@ def judge(
 
 def _in_a_dip(lease: Lease, pool: Pool, floor: int) -> bool:
     """The guard goes by the kernel's own figure, so where it evicted shows how much there was."""
-    return pool.has_dipped or (bool(lease.evicted) and floor < 0.97 * pool.room - pool.reserve // 2)
+    return pool.has_dipped or (bool(lease.evicted) and floor < DIP * pool.room - pool.reserve // 2)
 
 
 def _capacity(pool: Pool) -> int:
