@@ -85,12 +85,14 @@ def test_the_agent_runs_ahead_of_the_trials(lab, cluster):
 def test_time_held_does_not_count_against_a_trial(lab, cluster):
     with when(lab.stopped_processes, lambda: None):
         results = hold_the_second(lab)
-    [hold], [release] = lab.journal("hold"), lab.journal("release")
+    # A fast grower is braked early and let go again, so there may be several holds.
+    holds, releases = lab.journal("hold"), lab.journal("release")
+    [second] = {hold["trial"] for hold in holds}
+    held = sum(release["t"] - hold["t"] for hold, release in zip(holds, releases, strict=True))
     start, step = (
-        next(r["at"] for r in lab.events(event) if r["trial"] == hold["trial"])
+        next(r["at"] for r in lab.events(event) if r["trial"] == second)
         for event in ("start", "step")
     )
-    held = release["t"] - hold["t"]
     assert results[1].metrics["time_total_s"] < step - start - held / 2
     assert not lab.repeated_steps
 
