@@ -110,6 +110,40 @@ def test_an_idle_actor_gives_way_to_a_hold_that_lasts_though_nothing_waits():
         assert [(d.action, d.worker) for d in planner.plan(now)] == expected
 
 
+def test_an_actor_at_its_gate_gives_way_to_an_idle_one_that_has_kept_its_memory():
+    planner, size = Planner(reuse=True), int(0.6 * ROOM)
+
+    def plan(now, workers):
+        ours = sum(worker.used["host"] for worker in workers.values())
+        host = PoolReading("host", "host", "host memory", ROOM, "RAM", ROOM - ours, ours, 0)
+        planner.read("n", {"CPU": 2}, NodeReading((host,), workers), now)
+        return [decision.action for decision in planner.plan(now)]
+
+    tickets = [planner.enqueue(name, {}, Demand(), 0.0, hints={"host": size}) for name in "ab"]
+    plan(0.0, {})
+    plan(0.1, {})
+    first, second = (ticket.lease for ticket in tickets)
+    kept = {first.worker: WorkerReading(first.id, "running", {"host": size})}
+    planner.end(first, 1.0)
+    planner.keep_actor(first)
+    gated = {second.worker: WorkerReading(second.id, "gated", {"host": 30 * MiB})}
+    assert plan(1.0, kept | gated) == ["withdraw"]
+    planner.end(second, 1.0)
+    planner.enqueue("b", {}, Demand(), 1.0)
+    assert plan(1.1, kept) == ["start", "admit"]
+    assert tickets[1].lease.worker == first.worker
+
+
+def test_small_trials_fill_the_gap_when_the_one_ahead_of_a_large_trial_runs_late():
+    large = [
+        job(name, 2000, seconds=seconds, shares=[1] * 8, hinted=True)
+        for name, seconds in {"first": 1.0, "late": 5.0, "large": 1.0}.items()
+    ]
+    trials = large + jobs([300] * 24, seconds=1.0, shares=[1] * 8, hinted=True)
+    started = run(trials, reorder=False, nodes=[Hardware(ROOM, 5, 8)]).outcome.started_at
+    assert sum(started["late"] + 16 < at < started["large"] for at in started.values()) >= 3
+
+
 def test_brief_peaks_share_their_room_and_are_taken_in_turn():
     epoch = [Step(27, 600 * MiB, reports=False), Step(3, 1300 * MiB)]
     hints = {"host": 1410 * MiB}

@@ -51,6 +51,9 @@ class Round:
         self._now = now
         self._reuse = reuse
         self._reorder = reorder
+        self._booked: set[Lease] = set()
+        self._swapped: set[int] = set()
+        """Idle actors that are kept for a trial which is going back to the queue."""
         self.decisions: list[Decision] = []
         self.blocked: Decision | None = None
         """The first trial that has to wait for memory, and why."""
@@ -64,7 +67,7 @@ class Round:
         unplaced = [a for a in waiting if not self._place_started(a, book=a is waiting[0])]
         for lease in unplaced:
             self._place_started(lease, book=True)
-        if any(lease.held or "host" in lease.alone for lease in node.leases.values()):
+        if self._swapped or any(a.held or "host" in a.alone for a in node.leases.values()):
             return
         if self._serve_the_line(t for t in queue if t.lease is None and not claimed(t)):
             self._backfill(queue)
@@ -79,6 +82,8 @@ class Round:
         fit = self._outlook.find(lease.ticket, cards=lease.cards, credit=credit)
         if fit is not None and fit.start == 0 and self._may_go(lease.ticket, fit):
             self._let_go(lease, fit)
+        elif self._swap_for_a_spare(lease):
+            return True
         elif book:
             self._note_wait(lease.ticket, lease.cards)
             fit = fit or self._fit_without_juniors(lease)
@@ -87,17 +92,32 @@ class Round:
         else:
             return False
         if fit is not None:
+            self._booked.add(lease)
             self._outlook.book(fit, credit, self._outlook.until_gate(lease))
+        return True
+
+    def _swap_for_a_spare(self, lease: Lease) -> bool:
+        """A new actor gives way where a far larger idle one holds the room that it waits for."""
+        if not (reuse := self._reusable_now(lease.ticket)):
+            return False
+        spare, fit = reuse
+        held = self._held_by(spare)
+        if sum(held.values()) < 2 * self._outlook.holding(lease, self._node.host):
+            return False
+        self._outlook.book(fit, held)
+        self._swapped.add(spare.worker)
+        self._withdraw(lease, "an idle actor can run it sooner")
         return True
 
     def _as_promised(self, ticket: Ticket, fit: Fit) -> Fit:
         """Those that pass a trial may end late, and must not thereby open a gap for yet more."""
-        made_at, due = ticket.promise or (math.inf, math.inf)
-        if due < math.inf and any(
-            a.go and a.let_go_at >= made_at for a in self._node.leases.values()
-        ):
+        leases = self._node.leases
+        running = frozenset(lease.id for lease in leases.values() if lease.go)
+        due, ahead = ticket.promise or (math.inf, running)
+        if due < math.inf and running - ahead:
             return replace(fit, start=min(fit.start, self._outlook.column_at(due)))
-        ticket.promise = (self._now, self._outlook.time_of(fit.start))
+        ahead = running if ticket.lease else frozenset(leases)
+        ticket.promise = (self._outlook.time_of(fit.start), ahead)
         return fit
 
     def _fit_without_juniors(self, lease: Lease) -> Fit | None:
@@ -136,8 +156,7 @@ class Round:
         node, spare = self._node, self._spare_for(ticket)
         if spare is None or not any(lease.go for lease in node.leases.values()):
             return False
-        credit = {pool: node.used_by(spare.worker, pool) for pool in node.pools}
-        fit = self._outlook.find(ticket, cards=spare.cards, credit=credit)
+        fit = self._outlook.find(ticket, cards=spare.cards, credit=self._held_by(spare))
         return fit is not None and 0 < fit.start <= self._outlook.startup
 
     def _may_be_delayed(self, ticket: Ticket, fit: Fit) -> bool:
@@ -207,31 +226,37 @@ class Round:
                 return
 
     def _spare_for(self, ticket: Ticket) -> Spare | None:
-        return max(
-            self._spares_for(ticket),
-            key=lambda spare: self._node.used_by(spare.worker, self._node.host),
-            default=None,
-        )
+        return next(iter(self._spares_for(ticket)), None)
 
     def _spares_for(self, ticket: Ticket) -> list[Spare]:
-        """None after a memory failure: what an actor has kept must not count against the retry."""
-        spares = () if ticket.record.failures else self._node.spares.values()
-        return [spare for spare in spares if spare.demand == ticket.demand]
+        """Largest first. None after a memory failure: what one has kept must not fail the retry."""
+        node = self._node
+        spares = () if ticket.record.failures else node.spares.values()
+        suited = (s for s in spares if s.demand == ticket.demand and s.worker not in self._swapped)
+        return sorted(suited, key=lambda spare: -node.used_by(spare.worker, node.host))
+
+    def _reusable_now(self, ticket: Ticket) -> tuple[Spare, Fit] | None:
+        """The largest idle actor in which the trial could run now."""
+        for spare in self._spares_for(ticket):
+            fit = self._outlook.find(ticket, cards=spare.cards, credit=self._held_by(spare))
+            if fit is not None and fit.start == 0 and self._may_go(ticket, fit, spare):
+                return spare, fit
+        return None
+
+    def _held_by(self, spare: Spare) -> dict[Pool, int]:
+        return {pool: self._node.used_by(spare.worker, pool) for pool in self._node.pools}
 
     def _start(self, ticket: Ticket, *, in_line: bool) -> bool:
         node, outlook = self._node, self._outlook
         if wait := self._spanning.why_not(ticket, node):
             self.blocked = self.blocked or wait
             return False
-        spares = self._spares_for(ticket)
-        for spare in sorted(spares, key=lambda s: -node.used_by(s.worker, node.host)):
-            credit = {pool: node.used_by(spare.worker, pool) for pool in node.pools}
-            fit = outlook.find(ticket, cards=spare.cards, credit=credit)
-            if fit is not None and fit.start == 0 and self._may_go(ticket, fit, spare):
-                self._let_go(self._lease(ticket, fit, spare), fit)
-                outlook.book(fit, credit)
-                return True
-        if not self._has_slot(ticket) or (spares and not node.cards):
+        if reuse := self._reusable_now(ticket):
+            spare, its_fit = reuse
+            self._let_go(self._lease(ticket, its_fit, spare), its_fit)
+            outlook.book(its_fit, self._held_by(spare))
+            return True
+        if not self._has_slot(ticket) or (self._spares_for(ticket) and not node.cards):
             return False
 
         # An actor that will be reused is soon free, and cheaper to wait for than a new one.
@@ -298,7 +323,7 @@ class Round:
         return lease
 
     def _let_go(self, lease: Lease, fit: Fit) -> None:
-        lease.go, lease.cards, lease.let_go_at = True, fit.cards, self._now
+        lease.go, lease.cards = True, fit.cards
         lease.ticket.promise, lease.host_room = None, self._node.host.room
         lease.duration = self._knowledge.timer.duration(lease.ticket)
         lease.upfront = int(fit.profiles[self._node.host][0])
@@ -334,14 +359,14 @@ class Round:
         if not node.leases or any(lease.go for lease in node.leases.values()):
             return
         first, *others = sorted(node.leases.values(), key=lambda lease: lease.id)
-        if node.spares:
-            self._retire_one(first.ticket)
         stuck = any(self._outlook.claim(first.ticket, pool) is None for pool in first.pools)
-        if not stuck and self._outlook.releasing:
-            return
-        for lease in [first] if stuck else others:
-            held = node.used_by(lease.worker, node.host)
-            reason = "it cannot run yet, and its actor holds memory"
-            self.decisions.append(
-                Decision("withdraw", lease.ticket.trial, reason, held, node.host.id)
-            )
+        if node.spares and not (self._outlook.releasing and first in self._booked):
+            self._retire_one(first.ticket)
+        elif stuck or not self._outlook.releasing:
+            for lease in [first] if stuck else others:
+                self._withdraw(lease, "it cannot run yet, and its actor holds memory")
+
+    def _withdraw(self, lease: Lease, reason: str) -> None:
+        host = self._node.host
+        held = self._node.used_by(lease.worker, host)
+        self.decisions.append(Decision("withdraw", lease.ticket.trial, reason, held, host.id))

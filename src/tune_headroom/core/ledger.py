@@ -69,8 +69,8 @@ class Ticket:
     """Where its next attempt will take up."""
     worth: float = 1.0
     waited: float = 0.0
-    promise: tuple[float, float] | None = None
-    """While it is the next to run on a node: when it was given a time to start, and that time."""
+    promise: tuple[float, frozenset[int]] | None = None
+    """While it is the next to run on a node: its time to start, and the leases ahead of it."""
     lease: "Lease | None" = None
 
 
@@ -92,9 +92,8 @@ class Lease:
     held_since: float | None = None
     evicted: str | None = None
     paused: bool = False
-    let_go_at: float = float("-inf")
     host_room: int = 0
-    """What the sweep had then."""
+    """What the sweep had when this trial was let go."""
     denied_since: float | None = None
     seen_at: float = 0.0
     """When a reading last showed it running."""

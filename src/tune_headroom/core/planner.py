@@ -354,11 +354,11 @@ class Planner:
         for node_id, blocked in self.blocked.items():
             node = self.nodes[node_id]
             for pool in (pool for pool in node.pools if pool.id == blocked.pool):
-                reserved = sum(
-                    lease.claims.get(pool.kind, 0)
-                    for lease in node.leases.values()
-                    if pool in lease.pools
-                )
+                leases = [lease for lease in node.leases.values() if pool in lease.pools]
+                reserved = sum(lease.claims.get(pool.kind, 0) for lease in leases)
+                if pool.policy.guarded:
+                    # Brief peaks take turns in the room of the largest.
+                    reserved -= sum(sorted(lease.brief for lease in leases)[:-1])
                 typical = self.knowledge.sizers[pool.kind].typical or math.inf
                 if pool.usable() - reserved >= typical:
                     return True
