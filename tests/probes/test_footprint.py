@@ -52,6 +52,16 @@ def test_growth_and_release_show_without_a_survey(family, kind):
     assert family.cheap() == about(0)
 
 
+def test_pages_shared_with_a_template_outside_the_family_count_in_full(family):
+    family.run("libraries = private(64)")
+    actor = family.puppet.start("fork(lambda: [fork(lambda: private(16)) for _ in range(2)])")
+    family.footprint = Footprint()
+    for process in (actor, *actor.children()):
+        family.puppet.start(process.pid)
+        family.footprint.add(open_gauge(process.pid))
+    assert family.exact() == about(64 + 2 * 16)
+
+
 def test_mapped_files_are_free(family):
     process = family.puppet.process
     files = [mapping for mapping in process.memory_maps() if mapping.path.startswith("/")]

@@ -396,7 +396,9 @@ class Footprint:
             own += account.own
             inherited += account.inherited
             largest = max(largest, account.own + account.inherited)
-        self._shared = max(min(self._shared, inherited), largest - own)
+        # Fair shares miss part of what the first process shares with a template outside the family.
+        first = next((account.inherited for account in self._accounts.values()), 0)
+        self._shared = max(min(self._shared, inherited), largest - own, first)
         self.total = own + self._shared + self._shmem()
 
     def _shmem(self) -> int:
