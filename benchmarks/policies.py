@@ -11,7 +11,7 @@ from ray.tune.search import BasicVariantGenerator
 
 from benchmarks.runs import Run
 from benchmarks.survive_kills import survive_kills
-from benchmarks.trainables import train
+from benchmarks.trainables import Training, hold_memory, train
 from benchmarks.workloads import WORKLOADS, Config, LogUniform, Workload
 from tune_headroom.units import MiB
 
@@ -24,7 +24,8 @@ def prepare_tuner(run: Run, *, storage: Path, log: Path) -> dict[str, Any]:
         survive_kills()
     return {
         "trainable": tune.with_resources(
-            partial(train, workload_name=workload.name, log=log), _resources(run, workload)
+            partial(train, workload_name=workload.name, log=log, steps=_training(workload)),
+            _resources(run, workload),
         ),
         "param_space": {
             name: tune.loguniform(*domain)
@@ -47,6 +48,15 @@ def prepare_tuner(run: Run, *, storage: Path, log: Path) -> dict[str, Any]:
             verbose=0,
         ),
     }
+
+
+def _training(workload: Workload) -> Training:
+    if workload.trainable == "synthetic":
+        return hold_memory
+
+    from benchmarks.boosting import boost
+
+    return boost
 
 
 def _resources(run: Run, workload: Workload) -> Any:

@@ -14,10 +14,12 @@ from ray import tune
 from benchmarks.workloads import WORKLOADS, Config, Workload, loss
 
 _SLICE_SECONDS = 0.05
-_XGBOOST_ROWS = 10_000
+
+Training = Callable[[Workload, Config], Generator[float]]
+"""Yields the loss after each step."""
 
 
-def train(config: Config, *, workload_name: str, log: Path) -> None:
+def train(config: Config, *, workload_name: str, log: Path, steps: Training) -> None:
     workload = WORKLOADS[workload_name]
     trial = tune.get_context().get_trial_id()
 
@@ -26,7 +28,6 @@ def train(config: Config, *, workload_name: str, log: Path) -> None:
             file.write(json.dumps({"trial": trial, "event": event, **details}) + "\n")
 
     note("start", config=config, time=time.time())
-    steps = _boost if workload.trainable == "xgboost" else _hold_memory
     with closing(steps(workload, config)) as losses:
         try:
             for step, value in enumerate(losses):
@@ -37,7 +38,7 @@ def train(config: Config, *, workload_name: str, log: Path) -> None:
             raise
 
 
-def _hold_memory(workload: Workload, config: Config) -> Generator[float]:
+def hold_memory(workload: Workload, config: Config) -> Generator[float]:
     allocate = _allocator(workload)
     held = 0
     with ExitStack() as blocks:
@@ -71,17 +72,3 @@ def _work(seconds: float) -> None:
         before = time.monotonic()
         time.sleep(min(seconds, _SLICE_SECONDS))
         seconds -= min(time.monotonic() - before, 2 * _SLICE_SECONDS)
-
-
-def _boost(workload: Workload, config: Config) -> Generator[float]:
-    import xgboost
-
-    rng = np.random.default_rng(0)
-    features = rng.standard_normal((_XGBOOST_ROWS, config["features"]), dtype=np.float32)
-    labels = np.sin(features[:, :20]).sum(axis=1) + rng.standard_normal(_XGBOOST_ROWS)
-    data = xgboost.DMatrix(features, labels, nthread=1)
-    settings = {"max_depth": config["max_depth"], "eta": config["eta"], "nthread": 1}
-    booster = xgboost.Booster(settings, [data])
-    for index in range(len(workload.steps(config))):
-        booster.update(data, index)
-        yield float(np.mean((booster.predict(data) - labels) ** 2))

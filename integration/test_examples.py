@@ -13,12 +13,12 @@ from tune_headroom.units import MiB
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
-# The limit in MiB, the number of trials, and what even the smallest config must be charged.
+# The limit in MiB, the number of trials, and what the largest config must be charged at least.
 RUNS = {
     "xgboost_optuna": (400, 6, 100),
     "nevergrad_run": (500, 6, 90),
-    "lightning_asha_optuna": (620, 2, 250),
-    "transformers_search": (650, 2, 300),
+    "lightning_asha_optuna": (620, 3, 30),
+    "transformers_search": (620, 3, 30),
     "ray_train": (2000, 1, 700),
 }
 

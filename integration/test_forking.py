@@ -14,6 +14,7 @@ from ray import tune
 from integration import trainables
 from integration.lab import finished, templates, wait_until, when
 from tune_headroom import MemoryAwareScheduler
+from tune_headroom.units import GiB
 
 
 @pytest.fixture(autouse=True)
@@ -102,6 +103,23 @@ def test_a_fork_is_charged_for_its_own_pages_and_the_setting_turns_it_off(lab, c
     assert [start["forked"] for start in lab.events("start")] == [True, False]
     assert forked["headroom"]["host_peak"] == pytest.approx(forked["private"], rel=0.1)
     assert forked["headroom"]["host_peak"] < 0.8 * fresh["headroom"]["host_peak"]
+
+
+def test_a_library_is_imported_once_counts_towards_the_limit_and_draws_anew(lab, cluster):
+    def train(config):
+        import torch
+
+        # Enough work to be split among threads, which hangs in a fork that has lost its pool.
+        weights = torch.rand(1024, 1024).exp()
+        tune.report({"loss": weights[0, 0].item(), "preloaded": "torch._dynamo" in sys.modules})
+
+    scheduler = MemoryAwareScheduler(config={"host": {"limit": "1GiB"}})
+    trainable = tune.with_resources(train, {"cpu": 2})
+    results = [r.metrics for r in lab.fit(trainable, {}, num_samples=3, scheduler=scheduler)]
+    assert all(result["preloaded"] for result in results)
+    assert len({result["loss"] for result in results}) == 3
+    taken = GiB - min(pool["cap"] for pool in lab.journal("pool"))
+    assert all(result["headroom"]["host_peak"] < taken for result in results)
 
 
 @pytest.mark.slow

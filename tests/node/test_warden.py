@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 import uuid
+from pathlib import Path
 
 import psutil
 import pytest
@@ -38,6 +39,7 @@ class FixedHost(HostProbe):
 
     def __init__(self):
         super().__init__(RayMonitor())
+        self.root = Path(os.devnull)  # No parked pages either.
 
     def ceilings(self):
         return [Ceiling("physical memory", 2000 * MiB, 1000 * MiB)]
@@ -107,6 +109,20 @@ def test_an_actor_waits_at_its_gate_until_its_lease_is_granted_or_withdrawn(swee
     sweep.leases = {1: Order(1, True, {HOST: MiB})}
     sweep.until(lambda: sweep.phase(1) == "running" and sweep.actors[2].poll() is not None)
     assert sweep.actors[2].returncode == 1
+
+
+@linux_only
+def test_a_worker_whose_actor_was_called_off_is_ended_but_another_nodes_helper_is_not(sweep):
+    sweep = sweep()
+    for worker in (1, 2):
+        environ = {**os.environ, WORKER_VARIABLE: f"{sweep.brief.sweep}/{worker}"}
+        sweep.actors[worker] = psutil.Popen(["ray::IDLE", "30"], executable="sleep", env=environ)
+    sweep.leases = {1: Order(1, False, {})}
+    sweep.until(lambda: len(sweep.reading.workers) == 2)
+    assert sweep.actors[1].poll() is None
+    sweep.leases = {}
+    sweep.until(lambda: sweep.actors[1].poll() is not None)
+    assert sweep.actors[2].poll() is None
 
 
 def test_two_sweeps_do_not_spend_the_same_free_bytes(sweep):

@@ -29,14 +29,15 @@ class Pool:
         self._first_seen = now
         self._at_first = {holder.pid: holder.used for holder in reading.outsiders}
         self._best: tuple[float, int] = (now, 0)
-        self._driver = 0
+        self._overhead = 0
         self._recent: deque[tuple[float, int, int]] = deque()
         self.update(reading, 0, now)
 
-    def update(self, reading: PoolReading, driver: int, now: float) -> None:
+    def update(self, reading: PoolReading, overhead: int, now: float) -> None:
+        """`overhead` is what the sweep's driver and templates hold. No outsider took it."""
         if reading.limit != self.reading.limit:
             self._best = (now, 0)
-        self.reading, self._driver = reading, driver
+        self.reading, self._overhead = reading, overhead
         room = reading.free + reading.ours
         taken = [(holder, self._taken_by(holder, room)) for holder in reading.outsiders]
         self.neighbours = [holder for holder, count in taken if count > 0]
@@ -47,7 +48,7 @@ class Pool:
         self._recent.append((now, least_room, least))
         while self._recent[0][0] < now - _RECENT_S:
             self._recent.popleft()
-        self.capacity = reading.capped(max(named, self._before_unnamed_loss(room, driver, now)))
+        self.capacity = reading.capped(max(named, self._before_unnamed_loss(room, overhead, now)))
 
     def _taken_by(self, holder: Holder, room: int) -> int:
         """A desktop's or a server's standing programs never leave, so no trial waits for them."""
@@ -57,15 +58,15 @@ class Pool:
         gained = holder.used - self._at_first.get(holder.pid, 0)
         return gained if gained > 0.05 * room else 0
 
-    def _before_unnamed_loss(self, room: int, driver: int, now: float) -> int:
+    def _before_unnamed_loss(self, room: int, overhead: int, now: float) -> int:
         """Room can also go to what no process owns, such as a file on tmpfs."""
         seen_at, best = self._best
         if now - self._first_seen < _SETTLING_S:
             return room
-        if self.recent_room + driver >= best or now - seen_at > _UNNAMED_LOSS_KEPT_S:
-            self._best = (now, self.recent_room + driver)
+        if self.recent_room + overhead >= best or now - seen_at > _UNNAMED_LOSS_KEPT_S:
+            self._best = (now, self.recent_room + overhead)
             return room
-        return best - driver if room < 0.75 * (best - driver) else room
+        return best - overhead if room < 0.75 * (best - overhead) else room
 
     @property
     def room(self) -> int:
@@ -102,7 +103,7 @@ class Pool:
     @property
     def has_dipped(self) -> bool:
         """Its room is below what it was lately, as while the kernel sits on freed pages."""
-        return self.recent_room < DIP * self.reading.capped(self._best[1] - self._driver)
+        return self.recent_room < DIP * self.reading.capped(self._best[1] - self._overhead)
 
     @property
     def recent_room(self) -> int:

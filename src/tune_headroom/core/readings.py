@@ -98,6 +98,8 @@ class NodeReading:
     """What the sweep's driver holds, if it is on this node."""
     faults: tuple[str, ...] = ()
     cores: int | None = None
+    templates: int = 0
+    """What the processes hold that actors are forked from."""
 
 
 @dataclass(frozen=True, slots=True)

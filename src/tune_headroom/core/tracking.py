@@ -20,7 +20,7 @@ def absorb(
     node: Node, reading: NodeReading, knowledge: Knowledge, policy: Policy, now: float
 ) -> list[Decision]:
     host, *cards = reading.pools
-    node.host.update(host, reading.driver, now)
+    node.host.update(host, reading.driver + reading.templates, now)
     known, node.cards = node.cards, {}
     for card in cards:
         node.cards[card.id] = known.get(card.id) or Pool(card, policy.pools["gpu"], now)

@@ -16,7 +16,7 @@ from tune_headroom.node.slot import TEMPLATE, WORKER_VARIABLE, fork_path, sweep_
 
 def hand_over(request: str, environ: dict[str, str]) -> None:
     """Returns, or raises, only if the worker has to start the usual way."""
-    node, threads = request.split("/")
+    node, threads, libraries = request.split("/")
     sweep, worker = environ[WORKER_VARIABLE].split("/")
     if f"--node-id={node}" not in sys.argv or sys.orig_argv[1:] != sys.argv:
         return
@@ -27,7 +27,7 @@ def hand_over(request: str, environ: dict[str, str]) -> None:
         file.write("pid to come")  # Fails now if there will be no room for it.
 
     shared = {**environ, WORKER_VARIABLE: f"{sweep}/{TEMPLATE}"}
-    alike = repr((sys.executable, Path.cwd(), threads, sorted(shared.items())))
+    alike = repr((sys.executable, Path.cwd(), request, sorted(shared.items())))
     address = directory / hashlib.sha256(alike.encode()).hexdigest()[:12]
     if address.with_suffix(".unfit").exists():
         return
@@ -35,14 +35,14 @@ def hand_over(request: str, environ: dict[str, str]) -> None:
         with (directory / "templates.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if connection.connect_ex(str(address)):
-                _become_template(address, threads, worker, shared)
+                _become_template(address, [threads, libraries, worker], shared)
         connection.sendall(json.dumps([worker, sys.argv]).encode())
         connection.shutdown(socket.SHUT_WR)
         if connection.recv(1):
             os._exit(0)
 
 
-def _become_template(address: Path, threads: str, worker: str, environ: dict[str, str]) -> None:
+def _become_template(address: Path, arguments: list[str], environ: dict[str, str]) -> None:
     address.unlink(missing_ok=True)
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(str(address))
@@ -50,4 +50,4 @@ def _become_template(address: Path, threads: str, worker: str, environ: dict[str
         listener.set_inheritable(True)
         # With the worker's script among its first words, `ray stop` knows it for one of Ray's.
         command = [sys.executable, str(Path(__file__).with_name("template.py")), *sys.argv]
-        os.execve(sys.executable, [*command, str(listener.fileno()), threads, worker], environ)
+        os.execve(sys.executable, [*command, str(listener.fileno()), *arguments], environ)

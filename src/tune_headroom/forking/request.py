@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +21,17 @@ def hook_folder(environ: Mapping[str, str], system_config: Mapping[str, object])
     return folder if usable and str(subreaper).lower() not in ("1", "true") else None
 
 
-def variables(hook: str, node: str, cpus: float, job: Mapping[str, Any]) -> dict[str, str]:
+def has_accelerators(resources: Mapping[str, float]) -> bool:
+    """There a library might look at the devices on import, before Ray has given any out."""
+    return any(name == "GPU" or name.startswith("accelerator_type:") for name in resources)
+
+
+def variables(
+    hook: str, node: str, cpus: float, libraries: Sequence[str], job: Mapping[str, Any]
+) -> dict[str, str]:
     """`job` is the runtime environment that the actor inherits."""
     if any(job.get(field) for field in (*_RUN_BEFORE_IMPORTS, *_WRAP_THE_PROCESS)):
         return {}
     path = job.get("env_vars", {}).get("PYTHONPATH", "${PYTHONPATH}")
-    return {FORK_VARIABLE: f"{node}/{max(int(cpus), 1)}", "PYTHONPATH": f"{hook}{os.pathsep}{path}"}
+    request = f"{node}/{max(int(cpus), 1)}/{' '.join(libraries)}"
+    return {FORK_VARIABLE: request, "PYTHONPATH": f"{hook}{os.pathsep}{path}"}

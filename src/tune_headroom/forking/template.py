@@ -9,24 +9,18 @@ if __name__ == "__main__":
     if not getattr(sys.flags, "safe_path", False):
         sys.path[0] = os.path.dirname(os.path.realpath(sys.argv[0]))  # noqa: PTH120
 
-import gc
 import json
 import runpy
 import select
 import signal
 import socket
-import threading
 import time
-import warnings
 from contextlib import suppress
-from importlib import import_module
 from pathlib import Path
 
+from tune_headroom.forking.preload import fork, preload, reseed
 from tune_headroom.node.slot import WORKER_VARIABLE, fork_path
 
-_PRELOADED = ("ray._private.workers.default_worker", "tune_headroom.tune.internals.trainable")
-_READ_DEVICES_ON_IMPORT = {"torch", "tensorflow", "jax", "cupy"}
-_THREADS = "OMP_NUM_THREADS"
 _LOOK_EVERY_S = 0.2
 _IDLE_S = 5.0
 
@@ -35,14 +29,17 @@ Request = tuple[str, list[str]]
 
 
 def main() -> None:
-    *arguments, descriptor, threads, worker = sys.argv
+    *arguments, descriptor, threads, libraries, worker = sys.argv
     listener = socket.socket(fileno=int(descriptor))
     listener.set_inheritable(False)
     address, environ = Path(listener.getsockname()), dict(os.environ)
     sweep = environ[WORKER_VARIABLE].partition("/")[0]
     fit = False
     with suppress(Exception):
-        fit = _preload(threads)
+        fit = preload(threads, libraries.split())
+    if libraries and not fit:
+        listener.set_inheritable(True)
+        os.execve(sys.executable, [*sys.orig_argv[:-2], "", worker], environ)
     if not fit:
         address.with_suffix(".unfit").touch()
         environ[WORKER_VARIABLE] = f"{sweep}/{worker}"
@@ -53,40 +50,8 @@ def main() -> None:
     os.environ[WORKER_VARIABLE] = f"{sweep}/{worker}"
     with suppress(OSError):
         fork_path(address.parent, int(worker)).write_text(str(os.getpid()))
-    # Python reseeds `random` in a fork, but NumPy would give every trial the same numbers.
-    if "numpy.random" in sys.modules:
-        sys.modules["numpy.random"].seed()
+    reseed()
     runpy.run_path(sys.argv[0], run_name="__main__")
-
-
-def _preload(threads: str) -> bool:
-    """Tells if this process is safe to fork."""
-    # Ray sets this once an actor is placed, but NumPy and Arrow size their pools on import.
-    unset = _THREADS not in os.environ
-    os.environ.setdefault(_THREADS, threads)
-    gc.disable()
-    for name in _PRELOADED:
-        import_module(name)
-    # Otherwise each fork's first collection would copy every page that holds an object.
-    gc.freeze()
-    gc.enable()
-    if unset:
-        del os.environ[_THREADS]
-    if threading.active_count() > 1 or _READ_DEVICES_ON_IMPORT & sys.modules.keys():
-        return False
-    return _forks_draw_their_own_ids()
-
-
-def _forks_draw_their_own_ids() -> bool:
-    """A Ray whose generator is not reseeded would give two trials one placement group."""
-    draw = sys.modules["ray"].UniqueID.from_random
-    reader, writer = os.pipe()
-    if _is_fork():
-        os.write(writer, draw().binary())
-        os._exit(0)
-    os.close(writer)
-    with os.fdopen(reader, "rb") as pipe:
-        return pipe.read() not in (b"", draw().binary())
 
 
 def _serve(listener: socket.socket, address: Path, first: Request) -> Request:
@@ -111,11 +76,8 @@ def _serve(listener: socket.socket, address: Path, first: Request) -> Request:
 
 def _is_fork() -> bool:
     leads_group = os.getpgrp() == os.getpid()
-    # Python counts OpenBLAS's and Arrow's own threads, which are ready for a fork.
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)
-        if os.fork():
-            return False
+    if fork():
+        return False
     if leads_group:
         # Ray ends a worker's whole process group with it.
         os.setpgrp()

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from tune_headroom.core.pressure import Guard, Occupant, Pressure, Remedy
 from tune_headroom.core.readings import GuardEvent, Order, Orders, PoolReading
 from tune_headroom.node import suspension
+from tune_headroom.node.drain import Parked
 from tune_headroom.node.slot import Gate, Position
 from tune_headroom.node.workers import Worker, Workers
 
@@ -25,6 +26,7 @@ class Enforcer:
         orders: Orders,
         host: PoolReading,
         headroom: int,
+        parked: Parked,
         leased: Mapping[int, Worker],
         ended: list[Worker],
     ) -> bool:
@@ -35,12 +37,12 @@ class Enforcer:
         # The driver retires idle actors once a hold has lasted a moment.
         idle = [w for w in self._workers if w.lease not in orders.leases and w.id in orders.spares]
         dying = [w for w in ended if now - (w.ended_at or now) < _DYING_S] + idle
-        lag = max(host.headroom - headroom, 0)
+        lag = max(host.headroom - headroom, parked.returning)
         pressure = Pressure(
             headroom,
             host.reserve,
             returning=lag + sum(worker.used[host.id] for worker in ended + idle),
-            dying=sum(worker.used[host.id] for worker in dying),
+            dying=parked.imminent + sum(worker.used[host.id] for worker in dying),
             crowded=orders.crowded,
             harmless=headroom + host.ours == host.cap,
         )

@@ -4,10 +4,12 @@ import os
 import sys
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from tune_headroom.node.slot import Gate, Position, open_slot
 from tune_headroom.probes import frameworks
+from tune_headroom.probes.footprint import shared_anonymous
 from tune_headroom.probes.processes import MARKER_VARIABLE
 from tune_headroom.units import MiB
 
@@ -87,6 +89,10 @@ class Gatekeeper:
             slot.position, slot.gate_since, slot.is_saved = Position.WORKING, 0.0, False
 
     def at_report(self) -> None:
+        if self.slot.borrowed and not self.slot.reported:
+            # Pages that it has written to by now are its own, though its size has not changed.
+            with suppress(OSError):
+                self.slot.borrowed = min(self.slot.borrowed, shared_anonymous(os.getpid()))
         self.slot.reported = True
         if time.monotonic() - self._counted_at < _COUNT_EVERY_S / 10:
             return

@@ -14,8 +14,12 @@ from tune_headroom.probes.host import Ceiling, HostProbe
 from tune_headroom.probes.lag import ReleaseLag
 from tune_headroom.probes.outsiders import Outsiders, ancestors
 from tune_headroom.probes.processes import ProcessTrees
+from tune_headroom.units import MiB
 
 _SCAN_EVERY_S = 0.25
+_BARE_TEMPLATE = 128 * MiB
+_CAP_STEP = 32 * MiB
+"""Each change of the limit is journalled."""
 
 
 class Host:
@@ -23,8 +27,12 @@ class Host:
         self.id = f"{node}/host"
         self.probe = probe
         self.driver_bytes = 0
+        self.templates = 0
+        """Bytes that they hold. The libraries among them count towards the user's limit."""
         self.headroom = 0
         """By the kernel's own figure, which is the one that Ray kills by."""
+        self.machine_is_the_limit = False
+        """The nearest limit counts the whole machine's use, and is not the user's own."""
         self._lag = ReleaseLag()
         self._rule = rule
         self._driver = driver
@@ -44,15 +52,16 @@ class Host:
     ) -> PoolReading:
         ceilings = self.probe.ceilings()
         tightest = min(ceilings, key=lambda ceiling: ceiling.free)
+        whole_machine = _spans_machine(tightest, ceilings[0])
         if now - self._scanned_at >= _SCAN_EVERY_S:
             self._scanned_at = now
-            whole_machine = _spans_machine(tightest, ceilings[0])
             self._scan(now, {*trees.all_pids(), *shared}, others, whole_machine=whole_machine)
-        cap = self._rule.limit_bytes(self.probe.total())
+        cap = self._cap()
         staying = ours - trees.exiting()
         room = tightest.free + staying
         room += self._lag.update(now, room, staying)
         self.headroom = tightest.free if cap is None else min(tightest.free, cap - ours)
+        self.machine_is_the_limit = whole_machine and self.headroom == tightest.free
         if cap is not None and cap < room:
             reserve = self._rule.reserve_bytes(cap)
         else:
@@ -69,6 +78,11 @@ class Host:
             cap,
             outsiders=self._holders,
         )
+
+    def _cap(self) -> int | None:
+        limit = self._rule.limit_bytes(self.probe.total())
+        libraries = max(self.templates - _BARE_TEMPLATE, 0) // _CAP_STEP * _CAP_STEP
+        return None if limit is None else max(limit - libraries, limit // 4)
 
     def _scan(
         self, now: float, pids: Collection[int], others: Sequence[Notice], *, whole_machine: bool

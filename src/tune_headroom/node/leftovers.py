@@ -30,6 +30,8 @@ class Leftovers:
         if now - self._looked_at < _LOOK_EVERY_S:
             return []
         self._looked_at = now
+        for worker in ended:
+            suspension.kill(self._workers.unclaimed(worker))
         orphaned = [worker for worker in ended if not worker.alive]
         self._vigils = {w.id: self._vigils.get(w.id) or _Vigil(-1.0, now) for w in orphaned}
         events = []

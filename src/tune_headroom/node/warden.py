@@ -16,6 +16,7 @@ from tune_headroom.core.readings import (
 )
 from tune_headroom.node.board import Board, Notice
 from tune_headroom.node.cards import Cards, needed
+from tune_headroom.node.drain import NOTHING_PARKED, Drain
 from tune_headroom.node.enforcer import Enforcer
 from tune_headroom.node.host import Host
 from tune_headroom.node.leftovers import Leftovers
@@ -67,6 +68,7 @@ class Warden:
         self._directory = sweep_directory(brief.sweep, node)
         self._workers = Workers(brief.sweep, self._directory, raylet)
         self._host = Host(node, probe, brief.host, brief.driver)
+        self._drain = Drain(probe.root)
         self._cards = Cards(node, environ, brief.gpu)
         self._board = Board(shared_directory(), self._directory.name)
         self._leftovers = Leftovers(self._workers)
@@ -110,7 +112,10 @@ class Warden:
             return CALM_S
         self._grant(now, orders, leased)
         host, headroom = self._pools[0], self._host.headroom
-        hurry = self._enforcer.keep_guard(now, orders, host, headroom, leased, ended)
+        parked = NOTHING_PARKED
+        if self._host.machine_is_the_limit:
+            parked = self._drain.watch(now, headroom + host.ours, headroom)
+        hurry = self._enforcer.keep_guard(now, orders, host, headroom, parked, leased, ended)
         self._enforcer.events += self._leftovers.tend(now, ended, orders.wanted)
         if hurry:
             return QUICK_S / 4
@@ -141,6 +146,7 @@ class Warden:
                 self._receive(worker, slot)
             self._follow(worker, slot, now)
         ours = sum(worker.used[host] for worker in self._workers)
+        self._host.templates = self._workers.templates.total
         self._pools = [
             self._host.read(now, ours, self._workers.trees, self._others, self._workers.shared),
             *cards,
@@ -279,6 +285,7 @@ class Warden:
             self._host.driver_bytes,
             tuple(self._cards.faults()),
             self._cores,
+            self._workers.templates.total,
         )
 
     def _describe(self, worker: Worker, now: float) -> WorkerReading:

@@ -18,7 +18,7 @@ from tune_headroom.node.slot import (
     open_slot,
     slot_path,
 )
-from tune_headroom.probes.footprint import shared_anonymous
+from tune_headroom.probes.footprint import Footprint, open_gauge, shared_anonymous
 from tune_headroom.probes.processes import ProcessTrees, find_marker
 from tune_headroom.probes.tagged import TaggedWorkers
 
@@ -73,6 +73,7 @@ class Workers:
     def __init__(self, sweep: str, directory: Path, raylet: int) -> None:
         self.trees = ProcessTrees()
         self.shared: set[int] = set()
+        self.templates = Footprint()
         self._raylet = raylet
         self._prefix = f"{sweep}/"
         self._directory = directory
@@ -80,6 +81,8 @@ class Workers:
             raylet, WORKER_VARIABLE, passing=FORK_VARIABLE, taking_over=directory.exists()
         )
         self._workers: dict[int, Worker] = {}
+        self._unopened: set[int] = set()
+        """Workers that were to run an actor here, and have yet to make their slots."""
         self._searched_at = -_SEARCH_EVERY_S
 
     def __iter__(self) -> Iterator[Worker]:
@@ -87,16 +90,20 @@ class Workers:
 
     def refresh(self, now: float, expected: Collection[int], host: str) -> None:
         """Workers in `expected` stay listed after they have gone, for their last figures."""
-        awaited = any(w not in self._workers or self._workers[w].slot is None for w in expected)
+        awaited = {w for w in expected if w not in self._workers or self._workers[w].slot is None}
+        self._unopened |= awaited
         if now - self._searched_at >= (_SEARCH_WHILE_STARTING_S if awaited else _SEARCH_EVERY_S):
             self._searched_at = now
             self.shared = set(filter(psutil.pid_exists, self.shared))
             self._search(now)
         self.trees.refresh(now)
+        self.templates.update()
         for worker in self:
             worker.alive = self.trees.root_alive(worker.key)
             if not worker.alive and now - (worker.ended_at or now) > _SHARED_AFTER_S:
                 self._disown_shared(worker)
+            if worker.slot is not None:
+                worker.borrowed = min(worker.borrowed, worker.slot.borrowed)
             # What it forked shares the same pages with the template.
             borrowed = worker.borrowed if worker.alive or self.trees.has_forks(worker.key) else 0
             worker.used[host] = max(self.trees.footprint(worker.key) - borrowed, 0)
@@ -120,11 +127,18 @@ class Workers:
                     self.trees.attach(str(worker_id), pid)
                 else:
                     self._adopt(worker_id, pid)
+            elif tag == self._prefix + TEMPLATE:
+                self._note_template(pid)
         for path in self._directory.glob("*.slot"):
             worker = self._workers.get(int(path.stem))
             if worker is None or worker.slot is None:
                 with suppress(OSError):
                     self._open(path, worker)
+
+    def _note_template(self, pid: int) -> None:
+        """Its forks carry the same tag."""
+        if (gauge := open_gauge(pid)) and gauge.stat.parent == self._raylet:
+            self.templates.add(gauge, related=False)
 
     def _owner(self, pid: int, tag: str) -> int | None:
         if not tag.startswith(self._prefix):
@@ -144,6 +158,7 @@ class Workers:
                     if not self._is_tagged(pid):
                         path.unlink()
                     elif worker := self._adopt(worker_id, pid):
+                        self._unopened.add(worker_id)
                         worker.borrowed = shared_anonymous(pid)
 
     def _open(self, path: Path, worker: Worker | None) -> None:
@@ -157,6 +172,7 @@ class Workers:
             path.unlink()
         else:
             worker.slot = slot
+            self._unopened.discard(worker.id)
             if worker.borrowed:
                 # Loading the trainable has made many of those pages its own.
                 # After an earlier agent's look, it may also share pages with forks of its own.
@@ -177,6 +193,7 @@ class Workers:
 
     def _forget(self, worker: Worker) -> None:
         del self._workers[worker.id]
+        self._unopened.discard(worker.id)
         self.trees.forget(worker.key)
         worker.slot = None
         for path in (slot_path, fork_path):
@@ -186,3 +203,15 @@ class Workers:
     def signalable(self, worker: Worker) -> list[psutil.Process]:
         """The actor and its descendants. Ray's other workers may serve several trials."""
         return self.trees.family(worker.key) if worker.slot is not None else []
+
+    def unclaimed(self, worker: Worker) -> list[psutil.Process]:
+        """What Ray started for an actor that was called off, and would keep idle for good."""
+        if worker.id not in self._unopened:
+            return []
+        idle = []
+        for process in self.trees.members(worker.key):
+            # Ray would wait a minute for one that is ended before it has registered.
+            with suppress(psutil.Error):
+                if "".join(process.cmdline()).startswith("ray::IDLE"):
+                    idle.append(process)
+        return idle

@@ -62,6 +62,7 @@ class HostProbe:
     def __init__(
         self, monitor: RayMonitor, *, root: Path = Path("/"), pid: int | None = None
     ) -> None:
+        self.root = root
         self._monitor = monitor
         self._meminfo = root / "proc/meminfo"
         self._vmstat = root / "proc/vmstat"

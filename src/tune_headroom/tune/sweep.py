@@ -4,7 +4,7 @@ import math
 import os
 import time
 import uuid
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, TypeVar
@@ -209,12 +209,13 @@ class Sweep:
                 )
         return hints
 
-    def variables_for(self, lease: Lease, cpus: float) -> dict[str, str]:
+    def variables_for(self, lease: Lease, cpus: float, libraries: Sequence[str]) -> dict[str, str]:
         """`cpus` are those of the trial's own actor."""
         post = self.fleet.posts.get(lease.node.id)
         variables = self._sharing_variables(lease.ticket.demand.gpus, post)
         if self._forks and post and (hook := post.setup.fork_hook):
-            variables = {**variables, **forking.variables(hook, post.node, cpus, self._job)}
+            libraries = () if forking.has_accelerators(post.resources) else libraries
+            variables |= forking.variables(hook, post.node, cpus, libraries, self._job)
         return {WORKER_VARIABLE: f"{self.id}/{lease.worker}", **variables}
 
     def _sharing_variables(self, gpus: float, post: Post | None) -> dict[str, str]:

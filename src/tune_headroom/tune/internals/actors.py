@@ -2,6 +2,7 @@
 
 import os
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from ray.tune.execution.class_cache import DEFAULT_ENV_VARS, ENV_VARS_TO_PROPAGA
 from ray.tune.execution.placement_groups import PlacementGroupFactory
 from ray.tune.experiment import Trial
 
+from tune_headroom.forking.libraries import worth_preloading
 from tune_headroom.tune.internals.trainable import gated
 
 
@@ -49,6 +51,15 @@ class _WithEnvironment(ActorClass):  # type: ignore[type-arg]
 class ActorClasses:
     def __init__(self) -> None:
         self._classes: dict[str, Any] = {}
+        self._libraries: dict[str, tuple[str, ...]] = {}
+
+    def libraries(self, trial: Trial) -> tuple[str, ...]:
+        if trial.trainable_name not in self._libraries:
+            self._libraries[trial.trainable_name] = ()
+            # It looks into the user's objects, and no sweep should end for want of speed.
+            with suppress(Exception):
+                self._libraries[trial.trainable_name] = worth_preloading(trial.get_trainable_cls())
+        return self._libraries[trial.trainable_name]
 
     def get(self, trial: Trial, variables: dict[str, str]) -> Any:
         if trial.trainable_name not in self._classes:

@@ -81,7 +81,8 @@ class Launcher:
         if self._sweep.enforce:
             together = self._sweep.fleet.on_one_node(Request.of(trial))
             request = pinned(trial, lease.node.id, all_bundles=together)
-        variables = self._sweep.variables_for(lease, Request.of(trial).of_actor("CPU"))
+        cpus, libraries = Request.of(trial).of_actor("CPU"), self._classes.libraries(trial)
+        variables = self._sweep.variables_for(lease, cpus, libraries)
         actor = self._manager.add_actor(
             cls=self._classes.get(trial, variables),
             resource_request=request,

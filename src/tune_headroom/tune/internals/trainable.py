@@ -71,6 +71,8 @@ class _Attempt:
         return float(self.keeper.slot.suspended_seconds) if self.keeper else 0.0
 
     def figures(self) -> dict[str, float]:
+        if self.keeper is not None:
+            self.keeper.at_report()
         # A trial can be over between two of the agent's looks.
         if psutil.LINUX:
             memory = self._process.memory_info()
@@ -78,7 +80,6 @@ class _Attempt:
             self._own_peak = max(self._own_peak, memory.rss - memory.shared - borrowed)
         host, gpu, worked = self._own_peak, 0, time.monotonic() - self._began
         if self.keeper is not None:
-            self.keeper.at_report()
             slot = self.keeper.slot
             worked = slot.worked(time.monotonic())
             if slot.gate_for == slot.lease and slot.peaks_epoch == slot.epoch:

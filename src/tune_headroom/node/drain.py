@@ -1,0 +1,69 @@
+"""Gets back the freed pages that the kernel has parked, which Ray counts against its kill line.
+
+By itself the kernel returns a few MiB a second for each CPU. It does the same whenever root reads
+`stat_refresh`, which changes no setting.
+"""
+
+import math
+import threading
+from pathlib import Path
+from typing import NamedTuple
+
+from tune_headroom.probes.parked import parked_bytes
+from tune_headroom.units import MiB
+
+_LEAST_THAT_MATTERS = 16 * MiB
+_SHARE_THAT_MATTERS = 1 / 32
+_DRAINED_WITHIN_S = 0.25
+_RETURNING_FOR_S = 10.0
+_RETRY_AFTER_S = 60.0
+_MOST_ROUNDS = 32
+_READS_PER_ROUND = 8
+
+
+class Parked(NamedTuple):
+    returning: int
+    """Bytes that will be back within seconds."""
+    imminent: int
+    """The part of that which is being drained now."""
+
+
+NOTHING_PARKED = Parked(0, 0)
+
+
+class Drain:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._room = math.inf
+        self._parked = 0
+        self._looked_at = self._failed_at = -math.inf
+        self._thread: threading.Thread | None = None
+
+    def watch(self, now: float, room: int, free: int) -> Parked:
+        """The lists are costly to read on many CPUs, so it looks only when the room has moved."""
+        matters = max(_LEAST_THAT_MATTERS, free * _SHARE_THAT_MATTERS)
+        can_drain = now - self._failed_at > _RETRY_AFTER_S
+        if abs(room - self._room) >= matters:
+            parked = parked_bytes(self._root)
+            self._room, self._looked_at = room, now
+            self._parked = parked if parked >= matters else 0
+            if self._parked and can_drain and not (self._thread and self._thread.is_alive()):
+                # A read waits for every CPU, and one that runs a real-time task may never answer.
+                self._thread = threading.Thread(target=self._drain, args=[now], daemon=True)
+                self._thread.start()
+        age = now - self._looked_at
+        return Parked(
+            returning=self._parked if age < _RETURNING_FOR_S else 0,
+            imminent=self._parked if age < _DRAINED_WITHIN_S and can_drain else 0,
+        )
+
+    def _drain(self, now: float) -> None:
+        try:
+            for _ in range(_MOST_ROUNDS):
+                for _ in range(_READS_PER_ROUND):
+                    (self._root / "proc/sys/vm/stat_refresh").read_bytes()
+                if parked_bytes(self._root) < _LEAST_THAT_MATTERS // 2:
+                    return
+        except OSError:
+            pass
+        self._failed_at = now
