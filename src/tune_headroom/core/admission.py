@@ -12,11 +12,12 @@ from tune_headroom.core.decisions import Decision
 from tune_headroom.core.knowledge import Knowledge
 from tune_headroom.core.ledger import Lease, Node, Spare, Ticket
 from tune_headroom.core.outlook import Fit, Outlook
+from tune_headroom.core.pacing import Pacing
 from tune_headroom.core.policy import Policy
 from tune_headroom.core.pool import Pool
 from tune_headroom.core.reasons import why_waiting
 from tune_headroom.core.spanning import Spanning
-from tune_headroom.core.spares import retire
+from tune_headroom.core.spares import Spares
 from tune_headroom.core.timeline import flat
 from tune_headroom.units import format_bytes
 
@@ -52,8 +53,8 @@ class Round:
         self._reuse = reuse
         self._reorder = reorder
         self._booked: set[Lease] = set()
-        self._swapped: set[int] = set()
-        """Idle actors that are kept for a trial which is going back to the queue."""
+        self._spares = Spares(node, outlook)
+        self._pacing = Pacing(node, outlook, knowledge, policy, spanning, reuse=reuse)
         self.decisions: list[Decision] = []
         self.blocked: Decision | None = None
         """The first trial that has to wait for memory, and why."""
@@ -67,7 +68,8 @@ class Round:
         unplaced = [a for a in waiting if not self._place_started(a, book=a is waiting[0])]
         for lease in unplaced:
             self._place_started(lease, book=True)
-        if self._swapped or any(a.held or "host" in a.alone for a in node.leases.values()):
+        closed = any(lease.held or "host" in lease.alone for lease in node.leases.values())
+        if closed or self._spares.spoken_for:
             return
         if self._serve_the_line(t for t in queue if t.lease is None and not claimed(t)):
             self._backfill(queue)
@@ -80,7 +82,7 @@ class Round:
         """Lets an actor's trial go if it fits now, or books its turn. Tells if it did either."""
         credit = {pool: self._outlook.holding(lease, pool) for pool in lease.pools}
         fit = self._outlook.find(lease.ticket, cards=lease.cards, credit=credit)
-        if fit is not None and fit.start == 0 and self._may_go(lease.ticket, fit):
+        if fit is not None and self._outlook.may_go(lease.ticket, fit):
             self._let_go(lease, fit)
         elif self._swap_for_a_spare(lease):
             return True
@@ -98,14 +100,14 @@ class Round:
 
     def _swap_for_a_spare(self, lease: Lease) -> bool:
         """A new actor gives way where a far larger idle one holds the room that it waits for."""
-        if not (reuse := self._reusable_now(lease.ticket)):
+        if not (reuse := self._spares.ready(lease.ticket)):
             return False
         spare, fit = reuse
-        held = self._held_by(spare)
+        held = self._spares.held_by(spare)
         if sum(held.values()) < 2 * self._outlook.holding(lease, self._node.host):
             return False
         self._outlook.book(fit, held)
-        self._swapped.add(spare.worker)
+        self._spares.spoken_for.add(spare.worker)
         self._withdraw(lease, "an idle actor can run it sooner")
         return True
 
@@ -130,14 +132,15 @@ class Round:
         """Starts trials in order until one must wait. Tells if others may pass that one."""
         node = self._node
         for ticket in self._from_the_front(line):
-            if not node.spares and not self._has_slot(ticket):
+            if not node.spares and not self._pacing.has_slot(ticket):
                 return True
             if self._start(ticket, in_line=True):
                 continue
             spares = {p: sum(node.used_by(w, p) for w in node.spares) for p in node.pools}
             fit = self._outlook.find(ticket, credit=spares)
-            if node.spares and (fit is None or fit.start == 0) and not self._fits_soon(ticket):
-                self._retire_one(ticket)
+            in_the_way = node.spares and (fit is None or fit.start == 0)
+            if in_the_way and not self._spares.ready_soon(ticket):
+                self.decisions.append(self._spares.retire_one(ticket, self._now))
             if node.spares or node.has_slot(ticket.demand):
                 self._note_wait(ticket, None)
             if fit is None:
@@ -151,14 +154,6 @@ class Round:
             return fit.start > 0 and node.overtaken < self._policy.overtakes
         return False
 
-    def _fits_soon(self, ticket: Ticket) -> bool:
-        """Whether waiting with every idle actor kept is quicker than replacing one of them."""
-        node, spare = self._node, self._spare_for(ticket)
-        if spare is None or not any(lease.go for lease in node.leases.values()):
-            return False
-        fit = self._outlook.find(ticket, cards=spare.cards, credit=self._held_by(spare))
-        return fit is not None and 0 < fit.start <= self._outlook.startup
-
     def _may_be_delayed(self, ticket: Ticket, fit: Fit) -> bool:
         """A small trial soon finds another gap, so no room need stand empty for it yet."""
         share = max(claim / max(pool.usable(), 1) for pool, claim in fit.claims.items())
@@ -168,30 +163,6 @@ class Round:
             and share < self._policy.large_share
             and self._node.overtaken < self._policy.small_overtakes
         )
-
-    def _has_slot(self, ticket: Ticket) -> bool:
-        free = self._node.has_slot(ticket.demand) and self._spanning.has_slot(ticket.demand)
-        return free and not self._cores_are_busy() and not self._has_enough_actors()
-
-    def _has_enough_actors(self) -> bool:
-        """Reused actors that outnumber the room for trials of the mean size would be retired."""
-        node, timer = self._node, self._knowledge.timer
-        if not self._reuse or timer.typical is None or timer.typical > 2 * timer.startup:
-            return False
-        mean = self._knowledge.sizers["host"].mean_waiting
-        return (
-            len(node.leases) + len(node.spares)
-        ) * mean > self._policy.reused_share * node.host.usable()
-
-    def _cores_are_busy(self) -> bool:
-        """Actors that start together are all late, and hold memory while they do."""
-        node = self._node
-        actors = node.resources.get("CPU", 0) * self._knowledge.timer.base
-        waits_for_card = any(lease.cards and not lease.go for lease in node.leases.values())
-        if actors < self._policy.plenty_share * node.host.usable() and not waits_for_card:
-            return False
-        starting = sum(a.phase == "starting" and not a.reused for a in node.leases.values())
-        return node.cores is not None and starting >= self._policy.starts_per_core * node.cores
 
     def _from_the_front(self, line: Iterable[Ticket]) -> Iterator[Ticket]:
         first = self._node.next_in_line
@@ -211,9 +182,9 @@ class Round:
         for ticket in tickets:
             if ticket.lease or ticket is node.next_in_line:
                 continue
-            spare = self._spare_for(ticket) if node.spares else None
+            spare = next(iter(self._spares.suited(ticket)), None) if node.spares else None
             if ticket.demand is not demand and ticket.demand != demand:
-                demand, has_slot = ticket.demand, self._has_slot(ticket)
+                demand, has_slot = ticket.demand, self._pacing.has_slot(ticket)
             if spare is None and not has_slot:
                 continue
             credit = node.used_by(spare.worker, node.host) if spare else 0
@@ -225,92 +196,33 @@ class Round:
             elif not (looks := looks - 1):
                 return
 
-    def _spare_for(self, ticket: Ticket) -> Spare | None:
-        return next(iter(self._spares_for(ticket)), None)
-
-    def _spares_for(self, ticket: Ticket) -> list[Spare]:
-        """Largest first. None after a memory failure: what one has kept must not fail the retry."""
-        node = self._node
-        spares = () if ticket.record.failures else node.spares.values()
-        suited = (s for s in spares if s.demand == ticket.demand and s.worker not in self._swapped)
-        return sorted(suited, key=lambda spare: -node.used_by(spare.worker, node.host))
-
-    def _reusable_now(self, ticket: Ticket) -> tuple[Spare, Fit] | None:
-        """The largest idle actor in which the trial could run now."""
-        for spare in self._spares_for(ticket):
-            fit = self._outlook.find(ticket, cards=spare.cards, credit=self._held_by(spare))
-            if fit is not None and fit.start == 0 and self._may_go(ticket, fit, spare):
-                return spare, fit
-        return None
-
-    def _held_by(self, spare: Spare) -> dict[Pool, int]:
-        return {pool: self._node.used_by(spare.worker, pool) for pool in self._node.pools}
-
     def _start(self, ticket: Ticket, *, in_line: bool) -> bool:
         node, outlook = self._node, self._outlook
         if wait := self._spanning.why_not(ticket, node):
             self.blocked = self.blocked or wait
             return False
-        if reuse := self._reusable_now(ticket):
+        if reuse := self._spares.ready(ticket):
             spare, its_fit = reuse
             self._let_go(self._lease(ticket, its_fit, spare), its_fit)
-            outlook.book(its_fit, self._held_by(spare))
+            outlook.book(its_fit, self._spares.held_by(spare))
             return True
-        if not self._has_slot(ticket) or (self._spares_for(ticket) and not node.cards):
+        if not self._pacing.has_slot(ticket) or (self._spares.suited(ticket) and not node.cards):
             return False
 
         # An actor that will be reused is soon free, and cheaper to wait for than a new one.
         ahead = not self._reuse or self._knowledge.timer.typical is None
         fit = outlook.find(ticket)
-        now = fit is not None and fit.start == 0 and self._may_go(ticket, fit)
+        now = fit is not None and self._outlook.may_go(ticket, fit)
         ahead = ahead and any(lease.go for lease in node.leases.values())
-        if fit is None or not (now or (ahead and self._may_wait_at_gate(fit, in_line=in_line))):
+        if fit is None:
+            return False
+        if not (now or (ahead and self._pacing.may_wait_at_gate(fit, in_line=in_line))):
             return False
         lease = self._lease(ticket, fit, None)
         if now:
             self._let_go(lease, fit)
         outlook.timelines[node.host].take(flat(self._knowledge.timer.base))
         outlook.book(fit, {node.host: self._knowledge.timer.base}, outlook.startup)
-        return True
-
-    def _may_wait_at_gate(self, fit: Fit, *, in_line: bool) -> bool:
-        node, base = self._node, self._knowledge.timer.base
-        timeline = self._outlook.timelines[node.host]
-        # An actor at its gate has no work to lose, so it may wait in the room kept for doubts.
-        spare = timeline.kept + node.host.reserve // 4
-        if not self._outlook.foresees:
-            spare += sum(
-                max(lease.claims.get("host", 0) - node.used_by(lease.worker, node.host), 0) // 2
-                for lease in node.leases.values()
-                if lease.phase == "running"
-            )
-        if timeline.free[: max(fit.start, 1)].min() + spare < base:
-            return False
-        if 0 < fit.start <= self._outlook.horizon:
-            return True
-        waiting = sum(not lease.go for lease in node.leases.values())
-        share = self._policy.warm_share if self._outlook.foresees else self._policy.cold_warm_share
-        # Each takes one of Ray's slots, which a smaller trial might have used meanwhile.
-        if self._outlook.foresees and waiting >= self._policy.most_waiting:
-            return False
-        if self._outlook.open_ended or not self._knowledge.timer.startup_matters:
-            return False
-        return in_line and (waiting + 1) * base <= share * timeline.usable
-
-    def _may_go(self, ticket: Ticket, fit: Fit, spare: Spare | None = None) -> bool:
-        others = [lease for lease in self._node.leases.values() if lease.ticket is not ticket]
-        for pool, claim in fit.claims.items():
-            sharing = [lease for lease in others if pool in lease.pools]
-            if self._outlook.is_whole(ticket, pool, claim):
-                idle = [s for s in self._node.spares.values() if s is not spare]
-                if any(lease.go or pool.kind == "host" for lease in sharing) or any(
-                    self._node.used_by(s.worker, pool) for s in idle
-                ):
-                    return False
-            if any(lease.held or pool.kind in lease.alone for lease in sharing):
-                return False
-            if pool.rebound and any(lease.go for lease in sharing) and claim > pool.usable():
-                return False
         return True
 
     def _lease(self, ticket: Ticket, fit: Fit, spare: Spare | None) -> Lease:
@@ -345,14 +257,6 @@ class Round:
             if self.blocked.pool is not None:
                 self._node.wanted = {self.blocked.pool: self.blocked.bytes}
 
-    def _retire_one(self, ticket: Ticket) -> None:
-        node = self._node
-        spare = min(
-            node.spares.values(),
-            key=lambda s: (s.demand == ticket.demand, -node.used_by(s.worker, node.host)),
-        )
-        self.decisions.append(retire(node, spare, ticket.trial, self._now))
-
     def _clear_the_way(self) -> None:
         """With nothing running, actors at their gates must not keep each other out."""
         node = self._node
@@ -361,7 +265,7 @@ class Round:
         first, *others = sorted(node.leases.values(), key=lambda lease: lease.id)
         stuck = any(self._outlook.claim(first.ticket, pool) is None for pool in first.pools)
         if node.spares and not (self._outlook.releasing and first in self._booked):
-            self._retire_one(first.ticket)
+            self.decisions.append(self._spares.retire_one(first.ticket, self._now))
         elif stuck or not self._outlook.releasing:
             for lease in [first] if stuck else others:
                 self._withdraw(lease, "it cannot run yet, and its actor holds memory")

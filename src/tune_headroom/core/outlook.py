@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from tune_headroom.core.knowledge import Knowledge
-from tune_headroom.core.ledger import Lease, Node, Ticket
+from tune_headroom.core.ledger import Lease, Node, Spare, Ticket
 from tune_headroom.core.policy import Policy
 from tune_headroom.core.pool import Pool
 from tune_headroom.core.pressure import BRIEF_HOLD_S
@@ -284,6 +284,25 @@ class Outlook:
     def is_whole(self, ticket: Ticket, pool: Pool, claim: int) -> bool:
         """Whether the trial is to have the pool to itself until it ends."""
         return bool(ticket.record.failures) and claim >= int(self.timelines[pool].usable * WHOLE)
+
+    def may_go(self, ticket: Ticket, fit: Fit, spare: Spare | None = None) -> bool:
+        """Whether a trial may begin now: it fits, and no other must have a pool to itself."""
+        if fit.start:
+            return False
+        others = [lease for lease in self._node.leases.values() if lease.ticket is not ticket]
+        for pool, claim in fit.claims.items():
+            sharing = [lease for lease in others if pool in lease.pools]
+            if self.is_whole(ticket, pool, claim):
+                idle = [s for s in self._node.spares.values() if s is not spare]
+                if any(lease.go or pool.kind == "host" for lease in sharing) or any(
+                    self._node.used_by(s.worker, pool) for s in idle
+                ):
+                    return False
+            if any(lease.held or pool.kind in lease.alone for lease in sharing):
+                return False
+            if pool.rebound and any(lease.go for lease in sharing) and claim > pool.usable():
+                return False
+        return True
 
     def _open_cards(self, ticket: Ticket) -> list[Pool]:
         cards = list(self._node.cards.values())

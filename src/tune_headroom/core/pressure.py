@@ -80,6 +80,26 @@ class _Watch:
         """What a held trial gains in its moments to run adds up, so it is allowed the least."""
         return used > self.mark + (noise if self.held_since is None else _LEAST_NOISE)
 
+    def has_just_stopped(self, now: float) -> bool:
+        held = self.held_since
+        return held is not None and now - held < _SHORTEST_HOLD_S and bool(self.suspended_since)
+
+    def hold(self, now: float, occupant: Occupant, why: str, *, suspend: bool) -> list[Remedy]:
+        remedies = []
+        if self.held_since is None:
+            self.held_since = now
+            remedies.append(Remedy("hold", occupant.lease, why))
+        if suspend:
+            self.suspended_since = now
+            remedies.append(Remedy("suspend", occupant.lease))
+        return remedies
+
+    def let_breathe(self, now: float, occupant: Occupant) -> list[Remedy]:
+        if self.suspended_since is None or now - self.suspended_since < SUSPENSION_S:
+            return []
+        self.suspended_since, self.mark = None, occupant.used
+        return [Remedy("resume", occupant.lease)]
+
     def note_level(self, now: float, occupant: Occupant, noise: int) -> None:
         self.plateau = occupant.plateau or (self.plateau if self.left_plateau else 0)
         self.left_plateau = 0 < self.plateau < occupant.used - noise
@@ -198,6 +218,7 @@ class Guard:
         *,
         hold_first: bool,
     ) -> list[Remedy]:
+        """Goes down the order, and holds each for whom those ahead leave too little."""
         remedies: list[Remedy] = []
         hold_level = pressure.reserve // 2 + falling
         release_level = pressure.reserve + falling
@@ -206,15 +227,14 @@ class Guard:
         plateaus_end = any(watch.left_plateau for watch in self._watches.values())
         for occupant in order:
             lease, watch = occupant.lease, self._watches[occupant.lease]
-            held_for = None if watch.held_since is None else now - watch.held_since
             need = max(occupant.claim - occupant.used, 0) if self._needy(occupant, growing) else 0
             room = slack
             if occupant.rest and watch.raised_since is not None and slack < math.inf:
                 # Part of a brief peak is of no use to it, and is missed by those ahead.
                 room = min(slack, unpromised - need)
-            if held_for is not None and held_for < _SHORTEST_HOLD_S and watch.suspended_since:
+            if watch.has_just_stopped(now):
                 pass
-            elif room >= (hold_level if held_for is None else release_level):
+            elif room >= (hold_level if watch.held_since is None else release_level):
                 if watch.held_since is not None:
                     remedies.append(Remedy("release", lease, _free(pressure)))
                     # Released all at once, they would be at the line before the next look.
@@ -225,32 +245,18 @@ class Guard:
                 if slack < math.inf or pressure.headroom >= hold_level or lease in growing:
                     watch.mark = occupant.used
             elif watch.suspended_since is not None:
-                if now - watch.suspended_since >= SUSPENSION_S:
-                    remedies.append(Remedy("resume", lease))
-                    watch.suspended_since, watch.mark = None, occupant.used
+                remedies += watch.let_breathe(now, occupant)
             elif lease in growing:
-                if watch.held_since is None:
-                    reason = f"it is growing, {_free(pressure)}, and trials ahead of it need that"
-                    if hold_first:
-                        reason = f"it is growing, and {_free(pressure)} until others let go"
-                    remedies.append(Remedy("hold", lease, reason))
-                    watch.held_since = now
-                watch.mark = occupant.used
+                why = _why_held(pressure, all_wait=hold_first)
                 # What it takes on the way to its next report can be had back at no cost.
                 goes_on = occupant.pausable and occupant is not order[0]
-                if not goes_on or pressure.headroom < pressure.reserve // 4:
-                    remedies.append(Remedy("suspend", lease))
-                    watch.suspended_since = now
-            elif (
-                held_for is None
-                and pressure.headroom < hold_level
-                and (need or (plateaus_end and watch.plateau))
-            ):
+                at_once = not goes_on or pressure.headroom < pressure.reserve // 4
+                remedies += watch.hold(now, occupant, why, suspend=at_once)
+                watch.mark = occupant.used
+            elif pressure.headroom < hold_level and (need or (plateaus_end and watch.plateau)):
                 # So near the line, what it would take before a signal stops it is too much.
-                remedies.append(
-                    Remedy("hold", lease, f"it is about to grow, and {_free(pressure)}")
-                )
-                watch.held_since = now
+                why = f"it is about to grow, and {_free(pressure)}"
+                remedies += watch.hold(now, occupant, why, suspend=False)
             watch.mark = min(watch.mark, occupant.used)
             slack = min(slack, available - need)
             unpromised -= need
@@ -301,6 +307,12 @@ def _evict(pressure: Pressure, victim: Occupant) -> Remedy:
     lossless = not victim.started or (victim.at_gate and not victim.work)
     reason = f"the limit was reached ({_free(pressure)})"
     return Remedy("pause" if lossless else "evict", victim.lease, reason)
+
+
+def _why_held(pressure: Pressure, *, all_wait: bool) -> str:
+    if all_wait:
+        return f"it is growing, and {_free(pressure)} until others let go"
+    return f"it is growing, {_free(pressure)}, and trials ahead of it need that"
 
 
 def _free(pressure: Pressure) -> str:

@@ -1,9 +1,11 @@
-"""Idle actors: which are worth keeping, and how they give way."""
+"""Idle actors: which are worth keeping, which can run a trial, and how they give way."""
 
 import itertools
 
 from tune_headroom.core.decisions import Decision
-from tune_headroom.core.ledger import Lease, Node, Spare
+from tune_headroom.core.ledger import Lease, Node, Spare, Ticket
+from tune_headroom.core.outlook import Fit, Outlook
+from tune_headroom.core.pool import Pool
 from tune_headroom.units import MiB, format_bytes
 
 _RISING_FLOOR = 16 * MiB
@@ -40,3 +42,48 @@ def make_way_for_held(node: Node, now: float) -> list[Decision]:
     if held is None:
         return []
     return [retire(node, spare, held.ticket.trial, now) for spare in list(node.spares.values())]
+
+
+class Spares:
+    """A node's idle actors during one round of admission."""
+
+    def __init__(self, node: Node, outlook: Outlook) -> None:
+        self.spoken_for: set[int] = set()
+        """Kept for trials that are going back to the queue."""
+        self._node = node
+        self._outlook = outlook
+
+    def held_by(self, spare: Spare) -> dict[Pool, int]:
+        return {pool: self._node.used_by(spare.worker, pool) for pool in self._node.pools}
+
+    def suited(self, ticket: Ticket) -> list[Spare]:
+        """Largest first. None after a memory failure: what one has kept must not fail the retry."""
+        spares = () if ticket.record.failures else self._node.spares.values()
+        alike = (s for s in spares if s.demand == ticket.demand and s.worker not in self.spoken_for)
+        return sorted(alike, key=self._size, reverse=True)
+
+    def ready(self, ticket: Ticket) -> tuple[Spare, Fit] | None:
+        """One in which the trial could run now."""
+        for spare in self.suited(ticket):
+            if (fit := self._fit(ticket, spare)) and self._outlook.may_go(ticket, fit, spare):
+                return spare, fit
+        return None
+
+    def ready_soon(self, ticket: Ticket) -> bool:
+        """Whether waiting with every idle actor kept is quicker than replacing one of them."""
+        suited = self.suited(ticket)
+        if not suited or not any(lease.go for lease in self._node.leases.values()):
+            return False
+        fit = self._fit(ticket, suited[0])
+        return fit is not None and 0 < fit.start <= self._outlook.startup
+
+    def retire_one(self, ticket: Ticket, now: float) -> Decision:
+        spares = self._node.spares.values()
+        spare = min(spares, key=lambda s: (s.demand == ticket.demand, -self._size(s)))
+        return retire(self._node, spare, ticket.trial, now)
+
+    def _fit(self, ticket: Ticket, spare: Spare) -> Fit | None:
+        return self._outlook.find(ticket, cards=spare.cards, credit=self.held_by(spare))
+
+    def _size(self, spare: Spare) -> int:
+        return self._node.used_by(spare.worker, self._node.host)
