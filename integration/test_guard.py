@@ -13,7 +13,7 @@ from ray import tune
 
 from integration import trainables
 from integration.lab import agents, finished, when
-from tune_headroom import MemoryAwareScheduler
+from tune_headroom import MemoryAwareScheduler, trial_table
 
 
 def limited(limit, **settings):
@@ -109,6 +109,7 @@ def test_nothing_stays_suspended_when_the_driver_raises(lab, clusters, cluster, 
     with pytest.raises(error):
         hold_the_second(lab, run={"callbacks": [Saboteur()]})
     assert not lab.stopped_processes()
+    assert set(trial_table(str(lab.experiment))["state"]) == {"interrupted"}
     if error is KeyboardInterrupt:
         clusters.stop()  # Tune leaves its actors behind.
 

@@ -51,6 +51,7 @@ class _State:
         self.memos: dict[str, Memo] = {}
         self.stopped: list[Trial] = []
         self.completing: set[str] = set()
+        self.closing = False
         self.recovered_from: Exception | None = None
         self.draws_freely = libraries.draws_as_tune_does(controller)
         self.restore = Restore(controller, sweep)
@@ -119,6 +120,7 @@ class HeadroomController(TuneController):
             super()._cleanup_trials()
             return
         try:
+            state.closing = True
             state.launcher.close()
             state.sweep.wind_down()
             super()._cleanup_trials()
@@ -249,12 +251,16 @@ class HeadroomController(TuneController):
         complete = trial.trial_id in state.completing and exception is None
         state.completing.discard(trial.trial_id)
         outcome = "error" if exception else "complete" if complete else "stopped"
+        if state.closing and outcome == "stopped":
+            # Tune calls it TERMINATED, though a restore will run it again.
+            outcome = "interrupted"
         state.launcher.ending(trial, state.sweep.end(trial.trial_id, outcome))
         if complete and self._memo(trial).stale_checkpoints:
             results.forget_checkpoints(trial)
         super()._schedule_trial_stop(trial, exception)
         self._resetting_trials.discard(trial)
-        state.stopped.append(trial)
+        if outcome != "interrupted":
+            state.stopped.append(trial)
 
     # Results
 
