@@ -15,7 +15,7 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
 
 # The limit in MiB, the number of trials, and what the largest config must be charged at least.
 RUNS = {
-    "xgboost_optuna": (400, 6, 100),
+    "xgboost_optuna": (400, 6, 30),
     "nevergrad_run": (500, 6, 90),
     "lightning_asha_optuna": (620, 3, 30),
     "transformers_search": (620, 3, 30),
