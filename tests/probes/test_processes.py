@@ -72,6 +72,16 @@ def test_forks_and_orphans_cause_no_spike(trees, worker):
         assert trees.footprint("trial") - idle == about(32)
 
 
+def test_the_fork_of_another_program_is_not_the_workers(trees, worker):
+    worker.start("int(os.popen('(sleep 60; :) >/dev/null & echo $!').read())")
+    trees.refresh(0.1)
+    assert len(trees.pids("trial")) > 1
+    assert not trees.has_forks("trial")
+    worker.start("fork()")
+    trees.refresh(0.2)
+    assert trees.has_forks("trial")
+
+
 def test_threads_are_not_members(trees, worker):
     worker.run("import _thread; _thread.start_new_thread(time.sleep, (60,))")
     trees.refresh(0.1)

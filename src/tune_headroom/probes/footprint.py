@@ -45,6 +45,8 @@ class Stat(NamedTuple):
     is_thread: bool = False
     reapable: bool = False
     """Every thread has exited, so its pages are back."""
+    stack: int = 0
+    """Where its stack begins. A fork keeps that, and exec draws it anew."""
 
 
 def read_proc(pid: int | str, name: str) -> bytes:
@@ -68,6 +70,7 @@ def read_stat(pid: int) -> Stat:
         faults=int(fields[7]),
         is_thread=fields[35] == b"-1",
         reapable=fields[0] in b"ZX" and int(fields[17]) <= 1,
+        stack=int(fields[25]),
     )
 
 

@@ -208,7 +208,9 @@ class ProcessTrees:
         return tree is not None and tree.root in tree.footprint.gauges
 
     def has_forks(self, key: str) -> bool:
-        return any(gauge.stat.forked for gauge in self._gauges(key))
+        """Of the adopted worker itself, and not of a program that it ran."""
+        stacks = {gauge.stat.stack for gauge in self._gauges(key) if gauge.stat.forked}
+        return bool(stacks) and self._trees[key].root.stat.stack in stacks
 
     def empty(self, key: str) -> bool:
         """Whether every process is gone and has returned its pages."""
