@@ -44,6 +44,8 @@ class Sizer:
         self._observed: dict[str, tuple[int, bool]] = {}
         self._early_claims: dict[str, int] = {}
         """For running trials that gave a first sign of their size, while no more is known."""
+        self._unreported: set[str] = set()
+        """Running trials that began with nothing known, and have yet to report."""
         self._brief_shares: dict[str, float] = {}
         self._brief_share = 0.0
         self._seen_rising = False
@@ -115,9 +117,15 @@ class Sizer:
             claim = max([*self._early_claims.values(), 0]) or share
         else:
             claim = self._with_margin(size.upper)
+            if self._has_seen_only_the_quickest():
+                claim = max(claim, min(size.worst, share))
             if self.estimator.evidence < _FEW_TRIALS:
                 claim = min(claim, self._while_few(size, usable))
         return max(claim, ticket.record.retry_claims.get(self.kind, 0))
+
+    def _has_seen_only_the_quickest(self) -> bool:
+        """The first trials to show their size are the small ones."""
+        return 0 < self.estimator.evidence <= min(len(self._unreported), _FEW_TRIALS - 1)
 
     def _while_few(self, size: Size, usable: int) -> int:
         """The margin that a few trials give can exceed any pool, and would have each run alone."""
@@ -164,6 +172,10 @@ class Sizer:
         if trace is None:
             lease.claims[self.kind] = granted
             return
+        if lease.reports:
+            self._unreported.discard(lease.ticket.trial)
+        elif not self.estimator.evidence:
+            self._unreported.add(lease.ticket.trial)
         final = self._final_peak(lease, trace)
         self._observe(lease.ticket.trial, final or trace.peak, exact=final is not None)
         guarded = self._pool_policy.guarded
@@ -227,6 +239,7 @@ class Sizer:
     def conclude(self, lease: Lease, *, complete: bool, failed: bool) -> tuple[int, bool] | None:
         """Learns from an attempt that has ended. Gives the value learned, and if it is exact."""
         self._early_claims.pop(lease.ticket.trial, None)
+        self._unreported.discard(lease.ticket.trial)
         trace = lease.traces.get(self.kind)
         if trace is None and complete:
             trace = Trace(peak=max(lease.most_charged.get(self.kind, 0), MiB))
