@@ -56,6 +56,19 @@ def test_one_small_result_does_not_make_the_next_trial_run_alone_on_a_card():
     assert 400 * MiB < sizer.claim(ticket(sizer, "a", width=8), USABLE) < USABLE / 2
 
 
+def test_the_quickest_trial_is_not_trusted_while_the_rest_of_its_wave_has_yet_to_report():
+    sizer = Sizer("host", Policy())
+    slow = running(sizer, "slow", 80)
+    slow.reports = 0
+    sizer.review(slow, USABLE)
+    teach(sizer, [(1, 100)])
+    waiting = ticket(sizer, "waiting", width=2)
+    wary = sizer.claim(waiting, USABLE)
+    slow.reports = 1
+    sizer.review(slow, USABLE)
+    assert wary > 1.5 * sizer.claim(waiting, USABLE)
+
+
 def test_a_retry_gets_at_least_what_its_failure_called_for():
     sizer = Sizer("host", Policy())
     retried = ticket(sizer, "a", hint=100)
