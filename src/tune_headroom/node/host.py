@@ -18,7 +18,7 @@ from tune_headroom.units import MiB
 
 _SCAN_EVERY_S = 0.25
 _BARE_TEMPLATE = 128 * MiB
-_CAP_STEP = 32 * MiB
+_CAP_STEP = 64 * MiB
 """Each change of the limit is journalled."""
 
 
