@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import psutil
+
 from tune_headroom.core.readings import GuardEvent
 from tune_headroom.node import suspension
 from tune_headroom.node.workers import Worker, Workers
@@ -23,15 +25,21 @@ class Leftovers:
     def __init__(self, workers: Workers) -> None:
         self._workers = workers
         self._vigils: dict[int, _Vigil] = {}
+        self._unclaimed: set[psutil.Process] = set()
         self._looked_at = 0.0
+
+    def _end_unclaimed(self, ended: list[Worker]) -> None:
+        """At a second look: Ray waits a minute for a worker that dies before it has registered."""
+        unclaimed = {process for worker in ended for process in self._workers.unclaimed(worker)}
+        suspension.kill(unclaimed & self._unclaimed)
+        self._unclaimed = unclaimed
 
     def tend(self, now: float, ended: list[Worker], wanted: dict[str, int]) -> list[GuardEvent]:
         """`wanted` has the pools in which a trial waits for room."""
         if now - self._looked_at < _LOOK_EVERY_S:
             return []
         self._looked_at = now
-        for worker in ended:
-            suspension.kill(self._workers.unclaimed(worker))
+        self._end_unclaimed(ended)
         orphaned = [worker for worker in ended if not worker.alive]
         self._vigils = {w.id: self._vigils.get(w.id) or _Vigil(-1.0, now) for w in orphaned}
         events = []

@@ -210,7 +210,6 @@ class Workers:
             return []
         idle = []
         for process in self.trees.members(worker.key):
-            # Ray would wait a minute for one that is ended before it has registered.
             with suppress(psutil.Error):
                 if "".join(process.cmdline()).startswith("ray::IDLE"):
                     idle.append(process)
