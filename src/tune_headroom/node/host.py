@@ -27,8 +27,6 @@ class Host:
         self.id = f"{node}/host"
         self.probe = probe
         self.driver_bytes = 0
-        self.templates = 0
-        """Bytes that they hold. The libraries among them count towards the user's limit."""
         self.headroom = 0
         """By the kernel's own figure, which is the one that Ray kills by."""
         self.machine_is_the_limit = False
@@ -49,6 +47,7 @@ class Host:
         trees: ProcessTrees,
         others: Sequence[Notice],
         shared: Collection[int] = (),
+        templates: int = 0,
     ) -> PoolReading:
         ceilings = self.probe.ceilings()
         tightest = min(ceilings, key=lambda ceiling: ceiling.free)
@@ -56,7 +55,7 @@ class Host:
         if now - self._scanned_at >= _SCAN_EVERY_S:
             self._scanned_at = now
             self._scan(now, {*trees.all_pids(), *shared}, others, whole_machine=whole_machine)
-        cap = self._cap()
+        cap = self._cap(templates)
         staying = ours - trees.exiting()
         room = tightest.free + staying
         room += self._lag.update(now, room, staying)
@@ -79,9 +78,10 @@ class Host:
             outsiders=self._holders,
         )
 
-    def _cap(self) -> int | None:
+    def _cap(self, templates: int) -> int | None:
+        """The user's limit, less the libraries among the bytes that templates hold."""
         limit = self._rule.limit_bytes(self.probe.total())
-        libraries = max(self.templates - _BARE_TEMPLATE, 0) // _CAP_STEP * _CAP_STEP
+        libraries = max(templates - _BARE_TEMPLATE, 0) // _CAP_STEP * _CAP_STEP
         return None if limit is None else max(limit - libraries, limit // 4)
 
     def _scan(

@@ -146,9 +146,9 @@ class Warden:
                 self._receive(worker, slot)
             self._follow(worker, slot, now)
         ours = sum(worker.used[host] for worker in self._workers)
-        self._host.templates = self._workers.templates.total
+        trees, shared = self._workers.trees, self._workers.shared
         self._pools = [
-            self._host.read(now, ours, self._workers.trees, self._others, self._workers.shared),
+            self._host.read(now, ours, trees, self._others, shared, self._workers.templates.total),
             *cards,
         ]
         for pool in self._pools:

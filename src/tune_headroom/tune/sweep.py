@@ -215,7 +215,7 @@ class Sweep:
         variables = self._sharing_variables(lease.ticket.demand.gpus, post)
         if self._forks and post and (hook := post.setup.fork_hook):
             libraries = () if forking.has_accelerators(post.resources) else libraries
-            variables |= forking.variables(hook, post.node, cpus, libraries, self._job)
+            variables = variables | forking.variables(hook, post.node, cpus, libraries, self._job)
         return {WORKER_VARIABLE: f"{self.id}/{lease.worker}", **variables}
 
     def _sharing_variables(self, gpus: float, post: Post | None) -> dict[str, str]:
