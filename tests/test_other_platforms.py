@@ -14,7 +14,8 @@ del signal.SIGSTOP, signal.SIGCONT, signal.SIGKILL
 sys.modules.update(fcntl=None, resource=None)
 psutil.LINUX, real_platform, sys.platform = False, sys.platform, "darwin"
 from tune_headroom.forking.request import hook_folder
-from tune_headroom.node import agent, slot, warden
+from tune_headroom.forking import folders
+from tune_headroom.node import agent, board
 assert hook_folder({}, {}) is None
 sys.platform = real_platform
 
@@ -26,7 +27,7 @@ from tune_headroom.config.sizes import PoolRule
 from tune_headroom.core.readings import Orders
 from tune_headroom.node.warden import Brief
 
-warden.shared_directory = slot.shared_directory = lambda: Path(sys.argv[1])
+board.shared_directory = folders.shared_directory = lambda: Path(sys.argv[1])
 node = agent.HeadroomAgent(Brief("standin", PoolRule(), PoolRule()), "node", {})
 reading = node.sync(Orders())
 node.close()

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from tune_headroom.config.sizes import PoolRule
 from tune_headroom.core.ledger import Demand
 from tune_headroom.core.planner import Planner
-from tune_headroom.node.slot import WORKER_VARIABLE, slot_path, sweep_directory
+from tune_headroom.forking.folders import WORKER_VARIABLE, sweep_directory
+from tune_headroom.node.slot import slot_path
 from tune_headroom.node.warden import Brief, Warden
 from tune_headroom.probes.host import HostProbe, RayMonitor
 

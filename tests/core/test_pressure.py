@@ -48,7 +48,7 @@ def test_near_the_line_a_trial_that_is_due_to_grow_is_held_at_its_next_report():
 def test_held_trials_are_released_no_faster_than_the_room_allows():
     watch, occupants = Watch(), [trial(1, 500), *(trial(n, 100, 120) for n in range(2, 8))]
     assert len(watch.look(90, *occupants)) == 6
-    assert watch.look(250, *occupants) == [("release", 2), ("release", 3)]
+    assert watch.look(270, *occupants) == [("release", 2), ("release", 3)]
 
 
 def test_the_first_trial_can_always_finish():
@@ -58,9 +58,21 @@ def test_the_first_trial_can_always_finish():
 
 def test_release_needs_more_room_than_the_hold_did_so_nothing_flaps():
     watch, both = with_second_held(), (trial(1, 500, 1000), trial(2, 450, 1000))
-    for free in (610, 590, 690, 590):
+    for free in (610, 590, 800, 590):
         assert watch.look(free, *both, after=0.5) == []
-    assert watch.look(710, *both, after=0.5) == [("release", 2)]
+    assert watch.look(840, *both, after=0.5) == [("release", 2)]
+
+
+def test_a_steady_grower_in_room_that_trickles_back_is_held_a_few_times_only():
+    watch, first = Watch(), trial(1, 500, 1000)
+    used, free, held, holds = 100, 700, False, 0
+    while used < 8000:
+        gain = 0 if held else 50
+        used, free = used + gain, free + 10 - gain
+        for action, _ in watch.look(free, first, trial(2, used, 8000), after=1):
+            held = {"hold": True, "release": False}.get(action, held)
+            holds += action == "hold"
+    assert 0 < holds <= 4
 
 
 def test_a_suspension_expires_and_is_renewed_if_the_trial_grows_on():
@@ -133,3 +145,40 @@ def test_a_held_trial_that_can_be_saved_reaches_its_report_while_the_first_waits
     assert watch.look(150, trial(1, 900, 1000), second) == [("hold", 1), ("suspend", 1)]
     saved = trial(2, 450, 1000, work=0.0, pausable=True, at_gate=True)
     assert watch.look(150, trial(1, 900, 1000), saved, after=1) == [("release", 1)]
+
+
+def test_the_order_turns_when_those_ahead_stand_still():
+    watch, second = with_second_held(), trial(2, 450, 1000)
+    stalled = trial(1, 500, 1000, stalled=True)
+    assert watch.look(550, stalled, second, after=1) == [("turn", 1), ("release", 2)]
+    assert watch.look(300, stalled, trial(2, 700, 1000), after=1) == []
+
+
+def test_the_order_turns_behind_one_that_spins_without_reporting():
+    watch, second = with_second_held(), trial(2, 450, 1000, work=1)
+    assert ("release", 2) not in watch.look(550, trial(1, 500, 1000, overdue=30), second, after=30)
+    assert ("release", 2) in watch.look(550, trial(1, 500, 1000, overdue=70), second, after=40)
+
+
+def test_one_that_was_passed_is_evicted_if_the_new_first_cannot_finish():
+    watch, stalled = with_second_held(), trial(1, 500, 1000, stalled=True)
+    watch.look(550, stalled, trial(2, 450, 1000), after=1)
+    assert watch.look(10, stalled, trial(2, 990, 1000))[-1] == ("evict", 1)
+
+
+def test_nothing_is_held_beside_an_undisturbed_run_and_it_is_the_last_to_be_evicted():
+    watch, protected = with_second_held(), trial(3, 100, work=1, protected=True)
+    first = trial(1, 500, 1000)
+    assert watch.look(450, first, trial(2, 450, 1000), protected) == [("release", 2)]
+    assert watch.look(200, first, trial(2, 700, 1000), protected) == []
+    assert watch.look(60, first, trial(2, 840, 1000), protected) == [("evict", 1)]
+
+
+def test_a_victim_that_can_be_saved_is_saved_first():
+    watch, victim = Watch(), trial(2, 900, 2000, pausable=True)
+    watch.look(500, trial(1, 500, 2000, work=100), victim)
+    remedies = watch.look(10, trial(1, 990, 2000, work=100), victim)
+    assert remedies == [("hold", 2)], "it is neither suspended nor evicted"
+    assert watch.look(5, trial(1, 995, 2000, work=100), victim, after=0.1) == [("hold", 1)]
+    saved = trial(2, 900, 2000, work=0.0, pausable=True, at_gate=True)
+    assert watch.look(5, trial(1, 995, 2000, work=100), saved, after=1) == [("pause", 2)]

@@ -1,3 +1,5 @@
+import random
+
 import pytest
 
 from tune_headroom.core.holder import Holder
@@ -14,8 +16,9 @@ RAISED = OutOfMemory("host")
 class Scene:
     """One trial, read and failed by hand."""
 
-    def __init__(self, other_rooms=()):
+    def __init__(self, other_rooms=(), *, desktop=0, files=0):
         self.planner, self.now, self.oom_kills = Planner(), 100.0, 0
+        self.desktop, self.files = desktop, files
         self.read()
         self.queue()
         for index, room in enumerate(other_rooms):
@@ -32,7 +35,8 @@ class Scene:
         self.now += 0.1
         ours = used + leftover
         outsiders = (Holder("colleague", 7, outsider, outsider),) if outsider else ()
-        free = ROOM - ours - outsider - unnamed
+        outsiders += (Holder("desktop", 8, self.desktop, self.desktop),) if self.desktop else ()
+        free = ROOM - ours - outsider - unnamed - self.desktop - self.files
         pool = PoolReading(
             "n/host",
             "host",
@@ -43,6 +47,7 @@ class Scene:
             ours,
             ROOM // 20,
             outsiders=outsiders,
+            files=self.files,
         )
         workers = {999: WorkerReading(999, "gone", {"n/host": leftover})} if leftover else {}
         if used:
@@ -113,7 +118,7 @@ def test_a_lone_trial_evicted_well_short_of_the_room_runs_again_but_not_for_ever
         scene.guard("evict", ROOM * 8 // 10)
         verdicts.append(scene.fail(fate="vanished").action)
         scene.queue()
-    assert verdicts == ["requeue"] * 6 + ["too_large"]
+    assert verdicts == ["requeue"] * 3 + ["too_large"]
 
 
 def test_the_size_in_the_error_is_used():
@@ -141,15 +146,97 @@ def test_a_failure_on_a_small_node_sends_the_trial_to_a_larger_one():
     assert scene.lease.node.id == "0"
 
 
-def test_after_three_failures_it_runs_alone_and_only_then_is_given_up():
-    scene, actions, alone = Scene(), [], []
-    for _ in range(4):
-        alone.append(bool(scene.lease.alone))
-        scene.read(200 * MiB)
-        actions.append(scene.fail(RAISED).action)
+def test_after_two_failures_in_company_it_runs_alone():
+    scene, alone = Scene(), []
+    for _ in range(2):
+        scene.read(GiB, leftover=ROOM - GiB)
+        assert scene.fail(RAISED).action == "requeue"
         scene.queue()
-    assert alone == [False, False, False, True]
-    assert actions == ["requeue"] * 3 + ["too_large"]
+        alone.append(bool(scene.lease.alone))
+    assert alone == [False, True]
+
+
+def test_a_memory_error_with_no_size_far_from_any_limit_gets_one_more_run():
+    scene = Scene()
+    scene.read(200 * MiB)
+    assert scene.fail(RAISED).action == "requeue"
+    scene.queue()
+    scene.read(200 * MiB)
+    assert scene.fail(RAISED) is None
+
+
+@pytest.mark.parametrize("beside", [{"leftover": 3 * GiB}, {"outsider": 300 * MiB}])
+def test_a_request_above_the_largest_capacity_is_too_large_at_once_in_any_company(beside):
+    scene = Scene(desktop=300 * MiB)
+    scene.read(GiB // 2, **beside)
+    assert scene.fail(OutOfMemory("host", requested=16 * GiB)).action == "too_large"
+
+
+@pytest.mark.parametrize(("what", "named"), [("desktop", "desktop (pid 8)"), ("files", "tmpfs")])
+def test_what_stands_in_a_pool_never_makes_a_fitting_trial_too_large(what, named):
+    scene = Scene(**{what: GiB})
+    scene.guard("evict", ROOM - GiB)
+    verdict = scene.fail(fate="vanished")
+    assert verdict.action == "crowded_out"
+    assert named in verdict.reason
+
+
+def test_an_error_after_a_hold_earns_one_undisturbed_run_with_peaks_reserved():
+    scene = Scene()
+    scene.guard("hold", GiB)
+    assert scene.fail().action == "rerun"
+    scene.queue()
+    assert scene.planner.orders("n").leases[scene.lease.id].protected
+    assert not scene.lease.node.host.policy.guarded
+    scene.read(GiB)
+    assert scene.fail() is None
+    # So it was not our doing, and the sweep need not slow down.
+    assert scene.lease.node.host.policy.guarded
+
+
+def test_an_error_in_an_attempt_that_we_restarted_earns_the_same():
+    scene = Scene()
+    scene.guard("pause", GiB)
+    scene.fail(fate="vanished")
+    scene.queue()
+    scene.read(GiB)
+    assert scene.fail().action == "rerun"
+
+
+def test_an_error_with_no_remedy_before_it_is_the_users():
+    scene = Scene()
+    scene.read(GiB)
+    assert scene.fail() is None
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_however_a_trial_fails_by_itself_its_runs_are_bounded(seed):
+    rng, scene = random.Random(seed), Scene()
+    policy = scene.planner.policy
+    for _ in range(policy.failures_before_alone + policy.most_lone_failures + 1):
+        used = rng.randrange(MiB, ROOM)
+        leftover = 0 if scene.lease.alone else rng.choice((0, ROOM - used))
+        scene.read(used, leftover=leftover, outsider=rng.choice((0, ROOM - used - leftover)))
+        verdict = scene.fail(rng.choice((RAISED, None)), fate=rng.choice(("raised", "vanished")))
+        if verdict is None or verdict.action in ("too_large", "crowded_out"):
+            return
+        scene.now += 5
+        scene.queue()
+    pytest.fail("it is still being run")
+
+
+def test_a_round_that_fails_half_way_leaves_no_lease_behind(monkeypatch):
+    scene = Scene()
+    for trial in "uv":
+        scene.planner.enqueue(trial, {}, Demand(), scene.now)
+    scene.read(100 * MiB)
+    with monkeypatch.context() as broken, pytest.raises(ZeroDivisionError):
+        broken.setattr(Planner, "_note_blockage", lambda *_: 1 / 0)
+        scene.planner.plan(scene.now)
+    assert list(scene.planner.leases()) == [scene.lease]
+    scene.read(100 * MiB)
+    started = {d.trial for d in scene.planner.plan(scene.now) if d.action == "start"}
+    assert started == {"u", "v"}
 
 
 @pytest.mark.parametrize(("used", "action"), [(GiB // 2, None), (7 * GiB, "requeue")])

@@ -126,7 +126,7 @@ def test_long_trials_that_peak_late_get_a_wider_margin_than_short_ones():
 def test_margins_widen_while_evictions_have_cost_more_than_is_tolerated():
     knowledge = Knowledge(Policy())
     sizer = knowledge.sizers["host"]
-    node = SimpleNamespace(host=SimpleNamespace(kind="host"))
+    node = SimpleNamespace(host=SimpleNamespace(kind="host", capacity=USABLE))
     for index, (worked, evicted, wary) in enumerate(
         [(100, None, False), (5, "the limit was reached", True), (200, None, False)]
     ):

@@ -48,17 +48,18 @@ def test_the_other_nodes_resources_count():
 
 def test_a_trial_is_not_too_large_while_others_bundles_crowd_it():
     scene, seen = Scene(trials=2, helper=GiB), []
-    for _ in range(4):
+    for _ in range(3):
         beside = len(settled(scene)) - 1
         lease = scene.planner.tickets["t1"].lease
-        verdict = scene.planner.judge(lease, OutOfMemory("host"), fate="raised", now=scene.now)
+        error = OutOfMemory("host", requested=7 * GiB)
+        verdict = scene.planner.judge(lease, error, fate="raised", now=scene.now)
         seen.append((beside, verdict.action))
         scene.planner.end(lease, scene.now)
         scene.planner.enqueue("t1", {}, SPREAD, scene.now)
-        if len(seen) == 3:
+        if len(seen) == 2:
             assert settled(scene) == ["t0"]
             scene.planner.end(scene.planner.tickets["t0"].lease, scene.now)
             scene.planner.forget("t0")
             for _ in range(15):
                 scene.step()
-    assert seen == [(1, "requeue")] * 3 + [(0, "too_large")]
+    assert seen == [(1, "requeue")] * 2 + [(0, "too_large")]

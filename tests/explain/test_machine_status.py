@@ -42,8 +42,8 @@ def test_this_machine_is_read_with_its_raylets_threshold_and_its_sweeps(tmp_path
     environ = {"RAY_memory_usage_threshold": "0.01"}
     raylet = SimpleNamespace(pid=9, info={"name": "raylet"}, environ=lambda: environ)
     monkeypatch.setattr(psutil, "process_iter", lambda _: [raylet])
-    monkeypatch.setattr(machine_status, "shared_directory", lambda: tmp_path)
-    Board(tmp_path, "other").post(Notice("abc", held={"host": GiB}, wanted={"host": 2 * GiB}))
+    monkeypatch.setattr("tune_headroom.node.board.shared_directory", lambda: tmp_path)
+    Board("other").post(Notice("abc", held={"host": GiB}, wanted={"host": 2 * GiB}))
     text = describe(machine_status.read())
     assert "1.00 GiB  in the trials of abc, which reserves 0 B more, and waits for 2.00 GiB" in text
     if psutil.LINUX:

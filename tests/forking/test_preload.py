@@ -27,3 +27,28 @@ def test_threads_open_files_and_slow_imports_are_refused(tmp_path, source, safe)
     (tmp_path / "library.py").write_text(source)
     said = subprocess.check_output([sys.executable, "-c", CHECK], cwd=tmp_path, text=True)
     assert said == f"{safe}\n"
+
+
+SHADOWED = """
+import sys
+from tune_headroom.forking import preload
+sys.meta_path.insert(0, watch := preload._ShadowWatch([sys.argv[1]]))
+import library
+print(watch.shadowed)
+"""
+
+
+@pytest.mark.parametrize(
+    ("beside_the_script", "shadowed"),
+    [("library.py", True), ("helper/__init__.py", True), ("helper/data.txt", False)],
+)
+def test_a_module_that_the_job_has_its_own_copy_of_is_noticed(
+    tmp_path, beside_the_script, shadowed
+):
+    (tmp_path / "library.py").write_text("import helper")
+    (tmp_path / "helper.py").touch()
+    copy = tmp_path / "job" / beside_the_script
+    copy.parent.mkdir(parents=True)
+    copy.touch()
+    command = [sys.executable, "-c", SHADOWED, tmp_path / "job"]
+    assert subprocess.check_output(command, cwd=tmp_path, text=True) == f"{shadowed}\n"

@@ -14,8 +14,9 @@ from filelock import FileLock
 from tests.puppet import end, linux_only, spawn_fixture  # noqa: F401
 from tune_headroom.config.sizes import PoolRule, Size
 from tune_headroom.core.readings import Order, Orders
+from tune_headroom.forking.folders import TEMPLATE, WORKER_VARIABLE, sweep_directory
 from tune_headroom.node.board import Notice
-from tune_headroom.node.slot import TEMPLATE, WORKER_VARIABLE, open_slot, slot_path, sweep_directory
+from tune_headroom.node.slot import open_slot, slot_path
 from tune_headroom.node.warden import Brief, Warden
 from tune_headroom.probes.host import Ceiling, HostProbe, RayMonitor
 from tune_headroom.units import MiB
@@ -89,8 +90,8 @@ class Sweep:
 
 @pytest.fixture
 def sweep(monkeypatch, tmp_path):
-    for module in ("slot", "warden"):
-        monkeypatch.setattr(f"tune_headroom.node.{module}.shared_directory", lambda: tmp_path)
+    for module in ("forking.folders", "node.board"):
+        monkeypatch.setattr(f"tune_headroom.{module}.shared_directory", lambda: tmp_path)
     sweeps = []
     yield lambda *args: sweeps.append(Sweep(*args)) or sweeps[-1]
     for made in sweeps:
@@ -170,7 +171,8 @@ def test_a_lone_trial_is_evicted_only_past_the_limit(sweep):
     sweep.until(lambda: sweep.events)
     assert sweep.events == [("evict", 1)]
     assert sweep.reading.workers[1].peak[HOST] > 60 * MiB
-    assert sweep.actors[1].wait() == -9
+    sweep.until(lambda: sweep.actors[1].poll() is not None)
+    assert sweep.actors[1].returncode == -9
 
 
 def test_a_new_warden_takes_over_the_running_trials(sweep):

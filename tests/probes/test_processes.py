@@ -162,12 +162,12 @@ def test_forgetting_closes_every_file(worker, marker):
     assert psutil.Process().num_fds() <= before
 
 
-def test_activity_changes_only_with_work(trees, worker):
+def test_effort_changes_only_with_work(trees, worker):
     wait_until(lambda: worker.process.status() == psutil.STATUS_SLEEPING)
-    before = trees.activity("trial")
-    assert trees.activity("trial") == before
+    before = trees.effort("trial")
+    assert trees.effort("trial") == before
     worker.run("pass")
-    assert trees.activity("trial") != before
+    assert trees.effort("trial") != before
 
 
 def test_ancestors(worker):

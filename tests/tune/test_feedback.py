@@ -31,15 +31,6 @@ def test_optuna_hears_of_a_constraint_through_wrappers(wrap):
     assert (study.trials[0].state.name, study.trials[0].constraints) == ("PRUNED", {"memory": 1.0})
 
 
-def test_a_trial_that_runs_again_is_added_to_the_study_anew():
-    search, study = study_of(lambda searcher: searcher, "a")
-    feedback.tell_too_large(search, "a", [])
-    feedback.already_told(search, "b", "a")
-    search.on_trial_result("b", {"loss": 3.0, "training_iteration": 1})
-    search.on_trial_complete("b", {"loss": 2.0})
-    assert (study.best_value, study.best_params) == (2.0, study.trials[0].params)
-
-
 def ended_with(loss):
     metadata = SimpleNamespace(metric_analysis={"loss": {"last": loss}})
     return SimpleNamespace(status="TERMINATED", run_metadata=metadata)

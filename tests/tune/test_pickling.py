@@ -85,7 +85,7 @@ def test_a_memo_of_format_1_loads_and_a_newer_one_is_refused():
     memo = Memo.of(trial_with(saved))
     assert (memo.attempt, memo.too_large, memo.record.floors) == (2, {"host": 400}, {"host": 410})
     with pytest.raises(HeadroomError, match="newer tune-headroom"):
-        Memo.of(trial_with({**saved, "format": 2}))
+        Memo.of(trial_with({**saved, "format": 3}))
 
 
 def test_scheduler_state_of_format_1_comes_back_with_the_restored_trials():

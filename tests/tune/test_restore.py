@@ -8,7 +8,7 @@ from tune_headroom import HeadroomConfig, MemoryAwareLimiter, protect
 from tune_headroom.core.ledger import Record
 from tune_headroom.tune.internals import scheduler_state
 from tune_headroom.tune.internals.memo import Memo
-from tune_headroom.tune.internals.restore import might_fit_now
+from tune_headroom.tune.internals.revivals import might_fit_now
 
 
 @pytest.mark.parametrize(

@@ -10,3 +10,6 @@ class Holder:
     used: int
     recent_peak: int
     """The most that it has held lately, and so may want again."""
+
+    def __str__(self) -> str:
+        return self.name if self.pid is None else f"{self.name} (pid {self.pid})"

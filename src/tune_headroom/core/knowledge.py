@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tune_headroom.core.ledger import Lease, Ticket
-from tune_headroom.core.policy import Policy
+from tune_headroom.core.policy import Policy, PoolPolicy
 from tune_headroom.core.readings import KINDS, Kind
 from tune_headroom.core.sizing import Sizer
 from tune_headroom.core.timing import Timer
@@ -90,6 +90,10 @@ class Knowledge:
             self.sizers[kind].growth.learn(curve)
         self.timer.recall(trial, lesson.duration, lesson.length)
         self.retire(trial)
+        self._weigh_risks()
+
+    def follow(self, kind: Kind, pool_policy: PoolPolicy) -> None:
+        self.sizers[kind].follow(pool_policy)
         self._weigh_risks()
 
     def _weigh_risks(self) -> None:

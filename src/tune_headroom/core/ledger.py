@@ -41,17 +41,32 @@ class Demand:
 
 @dataclass(slots=True)
 class Record:
-    """What a trial's memory failures have shown. It outlives the driver."""
+    """What a trial's failures have shown. It outlives the driver."""
 
     failures: int = 0
     floors: dict[Kind, int] = field(default_factory=dict)
     """It needs at least this much."""
     retry_claims: dict[Kind, int] = field(default_factory=dict)
     alone: list[Kind] = field(default_factory=list)
+    lone_failures: int = 0
+    """With the pool to itself."""
+    strikes: int = 0
+    """Those among them for which nothing else had taken room."""
+    refusals: int = 0
+    """Memory errors that it raised itself."""
+    disturbed: bool = False
+    """We have sent it back, so that it may trip over what it did before."""
+    protected: bool = False
+    """It is having its undisturbed run."""
+
+    @property
+    def is_retry(self) -> bool:
+        return bool(self.failures) or self.protected
 
     def forget_sizes(self) -> None:
         """For a trial whose config has changed."""
         self.floors, self.retry_claims, self.alone = {}, {}, []
+        self.lone_failures = self.strikes = 0
 
 
 @dataclass(slots=True, eq=False)
@@ -64,6 +79,8 @@ class Ticket:
     queued_at: float
     record: Record = field(default_factory=Record)
     settings: Settings = field(default_factory=dict)
+    identity: str = ""
+    """The same for trials whose configs are. Settings leave some differences out."""
     hints: dict[Kind, int] = field(default_factory=dict)
     iteration: int = 0
     """Where its next attempt will take up."""
@@ -163,6 +180,8 @@ class Node:
     oom_killed_at: float = float("-inf")
     driver: int = 0
     cores: int | None = None
+    blind: bool = False
+    """Its monitor is at fault, so one trial runs there at a time."""
     busy_until: float = 0.0
     """Another job holds the CPUs or GPUs that look free to us."""
     next_in_line: Ticket | None = None

@@ -42,7 +42,7 @@ class Line:
         self.remove(ticket)
         insort(self._tickets, ticket, key=_position)
         self._changes += 1
-        if ticket is not self._tickets[-1] or ticket.record.failures:
+        if ticket is not self._tickets[-1] or ticket.record.is_retry:
             self.invalidate()
 
     def invalidate(self) -> None:
@@ -71,7 +71,7 @@ class Line:
             self._knowledge.prepare(self._front)
             if self.by_size and self._front:
                 self._front = self._by_size(self._front)
-                self._front.sort(key=lambda ticket: not ticket.record.failures)
+                self._front.sort(key=lambda ticket: not ticket.record.is_retry)
             self._sorted_for, self._changes = (self._knowledge.version, self.by_size), 0
         return self._front
 

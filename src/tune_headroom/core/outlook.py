@@ -10,7 +10,7 @@ import numpy as np
 from tune_headroom.core.knowledge import Knowledge
 from tune_headroom.core.ledger import Lease, Node, Spare, Ticket
 from tune_headroom.core.policy import Policy
-from tune_headroom.core.pool import Pool
+from tune_headroom.core.pool import LARGER, Pool
 from tune_headroom.core.pressure import BRIEF_HOLD_S
 from tune_headroom.core.readings import Kind
 from tune_headroom.core.timeline import (
@@ -200,7 +200,7 @@ class Outlook:
         guessed = pool.policy.guarded and not sizer.size(ticket)
         shared = pool.reading.promised + pool.reading.other_sweeps if guessed else 0
         claim = max(sizer.claim(ticket, max(min(usable + shared, pool.capacity), usable)), least)
-        larger_exists = self._largest[pool.kind] > 1.05 * pool.capacity
+        larger_exists = self._largest[pool.kind] > LARGER * pool.capacity
         lingering = self.timelines[pool].lingering
         # What ended trials left may stay for good, so a trial that could fit beside it tries to.
         blocked = self._impatient and lingering > usable * (1 - WHOLE)

@@ -1,14 +1,18 @@
 """The driver's side of the core: events go in, and decisions with reasons come out."""
 
+import hashlib
 import itertools
 import math
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 
 from tune_headroom.core import blind, recovery, spares, tracking
 from tune_headroom.core.admission import Round
 from tune_headroom.core.decisions import Decision
+from tune_headroom.core.declines import Declines
+from tune_headroom.core.evidence import Fate
 from tune_headroom.core.knowledge import Knowledge, Lesson
 from tune_headroom.core.ledger import Demand, Lease, Node, Record, Spare, Ticket
 from tune_headroom.core.line import Line
@@ -48,6 +52,8 @@ class Planner:
         """The capacity of the largest pool that an autoscaler could still add."""
         self.cautious = False
         """Run one trial to a node, and consult no estimate."""
+        self.remedied_at = -math.inf
+        """When a trial was last held or sent back."""
         self._reorder = reorder
         self._reuse = reuse
         self._enforce = enforce
@@ -57,7 +63,10 @@ class Planner:
         self._dirty: dict[str, None] = {}
         self._positions = itertools.count()
         self._issued = 0
-        self._too_large: deque[tuple[str, Kind]] = deque(maxlen=32)
+        self._declines = Declines(self.policy)
+        self._hurt: set[str] = set()
+        """The trials that our remedies seem to have harmed."""
+        self._host_policy = self.policy.pools["host"]
         self._active_at: float | None = None
         self._ended_at: float | None = None
         self._pending: list[Decision] = []
@@ -75,11 +84,15 @@ class Planner:
         hints: Mapping[Kind, int] | None = None,
         record: Record | None = None,
         iteration: int = 0,
+        identity: str = "",
     ) -> Ticket:
         """A trial wants to run: for the first time, or again with its config as it now is."""
         ticket = self.tickets.get(trial) or Ticket(trial, demand, next(self._positions), now)
         ticket.demand, ticket.queued_at, ticket.iteration = demand, now, iteration
         ticket.record = record or ticket.record
+        ticket.identity = hashlib.blake2s(ascii((settings, identity)).encode()).hexdigest()[:24]
+        if ticket.record.protected:
+            self._note_harm(trial, harmed=True)
         if ticket.settings != settings or trial not in self.tickets:
             if trial in self.tickets:
                 ticket.record.forget_sizes()
@@ -97,10 +110,15 @@ class Planner:
         self, node_id: str, resources: Mapping[str, float], reading: NodeReading, now: float
     ) -> None:
         if node_id not in self.nodes:
-            host = Pool(reading.pools[0], self.policy.pools["host"], now)
+            host = Pool(reading.pools[0], self._host_policy, now)
             self.nodes[node_id] = Node(node_id, resources, host)
         node = self.nodes[node_id]
-        self._pending += tracking.absorb(node, reading, self.knowledge, self.policy, now)
+        remedies = tracking.absorb(node, reading, self.knowledge, self.policy, now)
+        self._pending += remedies
+        if remedies or any(lease.held for lease in node.leases.values()):
+            self.remedied_at = now
+        for turn in (remedy for remedy in remedies if remedy.action == "turn"):
+            self._note_harm(f"blocked/{turn.trial}", harmed=True)
         self._spanning.read(node, now)
         if not self.cautious:
             for lease in node.leases.values():
@@ -128,17 +146,31 @@ class Planner:
                 trace.report(lease.reports)
 
     def judge(
-        self, lease: Lease, error: OutOfMemory | None, *, fate: recovery.Fate, now: float
+        self, lease: Lease, error: OutOfMemory | None, *, fate: Fate, now: float
     ) -> Decision | None:
         """What to do about a failure, or None if it is the user's own. `end` must follow."""
-        verdict = recovery.judge(
-            lease, error, fate=fate, largest=self.largest(), policy=self.policy, now=now
-        )
+        ticket = lease.ticket
+        cluster = recovery.Cluster(self.largest(), self._ceilings(), self.remedied_at)
+        verdict = recovery.judge(lease, error, fate, cluster, self.policy, now)
+        # An error that outlasts an undisturbed run was not our doing after all.
+        self._note_harm(ticket.trial, harmed=ticket.record.protected)
         if verdict is not None and verdict.action == "too_large" and verdict.pool is not None:
             kind = next(pool.kind for pool in lease.pools if pool.id == verdict.pool)
-            self._too_large.append((verdict.trial, kind))
+            self._declines.too_large(ticket, kind, verdict.bytes, cluster.ceiling[kind])
             self._queue.invalidate()
+        if verdict is not None and fate != "raised" and lease.phase == "running":
+            self.remedied_at = now
         return verdict
+
+    def _note_harm(self, trial: str, *, harmed: bool) -> None:
+        """A trainable that cannot be held is admitted as on a card, where nothing can be."""
+        (self._hurt.add if harmed else self._hurt.discard)(trial)
+        policy = self.policy.pools["gpu" if self._hurt else "host"]
+        if policy is not self._host_policy:
+            self._host_policy = policy
+            self.knowledge.follow("host", policy)
+            for node in self.nodes.values():
+                node.host.policy = policy
 
     def end(self, lease: Lease, now: float) -> None:
         """An attempt is over. Its memory stays charged until readings show it back."""
@@ -156,7 +188,12 @@ class Planner:
         """Learns from an attempt that is over."""
         if self.cautious or not lease.go:
             return Lesson()
-        return self.knowledge.conclude(lease, complete=complete, failed=failed)
+        lesson = self.knowledge.conclude(lease, complete=complete, failed=failed)
+        if not failed and not lease.evicted:
+            sizes = {kind: size for kind, (size, exact) in lesson.sizes.items() if exact}
+            if complete or sizes:
+                self._declines.finished(lease.ticket, sizes)
+        return lesson
 
     def keep_actor(self, lease: Lease) -> bool:
         """Offers the actor of a lease that has ended for reuse. Tells if it was taken."""
@@ -188,8 +225,9 @@ class Planner:
         """A trial has ended for good."""
         self.dequeue(trial)
         known = self.tickets.pop(trial, None) is not None
-        if known and not self.cautious and all(trial != large for large, _ in self._too_large):
+        if known and not self.cautious:
             self.knowledge.retire(trial)
+            self._declines.forget(trial)
 
     # Decisions
 
@@ -200,17 +238,43 @@ class Planner:
             self._lost.popleft()
         dirty, self._dirty = self._dirty, {}
         largest = self.largest() if dirty else {}
+        if dirty:
+            self._decline()
         for node in (self.nodes[node_id] for node_id in dirty):
             self._pending += spares.make_way_for_held(node, now)
             if now - node.read_at <= FRESH_S:
-                self._plan_node(node, largest, now)
+                with self._whole_or_not_at_all(node):
+                    self._plan_node(node, largest, now)
         decisions, self._pending = self._pending, []
         return decisions
 
+    @contextmanager
+    def _whole_or_not_at_all(self, node: Node) -> Iterator[None]:
+        """A lease whose decision is lost with its round would never start."""
+        gone_ahead = {lease: lease.go for lease in node.leases.values()}
+        idle, decided = dict(node.spares), len(self._pending)
+        try:
+            yield
+        except Exception:
+            for lease in list(node.leases.values()):
+                if lease not in gone_ahead:
+                    del node.leases[lease.id]
+                    lease.ticket.lease = None
+                    self._spanning.ended(lease)
+                    self._queue.add(lease.ticket)
+                    self._spanning.queued(lease.ticket)
+                elif not gone_ahead[lease]:
+                    lease.go, lease.alone = False, frozenset()
+            node.spares = idle
+            del self._pending[decided:]
+            raise
+
     def _plan_node(self, node: Node, largest: Mapping[Kind, int], now: float) -> None:
         at_gate = any(not lease.go for lease in node.leases.values())
-        queue = self._ordered() if node.busy_until <= now else []
-        unseeing = self.cautious or not self._enforce
+        unseeing = self.cautious or node.blind or not self._enforce
+        queue: list[Ticket] = []
+        if node.busy_until <= now:
+            queue = list(self._queue) if unseeing else self._queue.front()
         if not (unseeing or self._queue or node.leases) and node.busy_until <= now:
             self._call_over(node, largest, now)
         demands = {t.demand for t in queue} if unseeing or not queue else self._queue.demands
@@ -288,31 +352,26 @@ class Planner:
         self.dequeue(ticket.trial)
         return lease
 
-    def _ordered(self) -> list[Ticket]:
-        if self.cautious or not self._enforce:
-            return list(self._queue)
-        if self._too_large and self._queue.is_stale:
-            for ticket in self._queue.front():
-                self._decline_if_hopeless(ticket)
-        return self._queue.front()
-
-    def _decline_if_hopeless(self, ticket: Ticket) -> None:
-        for trial, kind in self._too_large:
-            if self.knowledge.sizers[kind].estimator.at_least_as_large(ticket.trial, trial):
-                reason = f"it is at least as large as {trial}, which was too large"
-                self._pending.append(
-                    Decision("decline", ticket.trial, reason, self.largest()[kind])
-                )
-                self.dequeue(ticket.trial)
-                return
+    def _decline(self) -> None:
+        if self._declines.witnesses and self._queue.is_stale and not self.cautious:
+            for decision in self._declines.among(self._queue.front(), self._ceilings()):
+                self._pending.append(decision)
+                self.dequeue(decision.trial)
 
     def largest(self) -> dict[Kind, int]:
+        """By kind, the capacity of the largest pool that there is or can be."""
+        return self._most(lambda pool: pool.capacity)
+
+    def _ceilings(self) -> dict[Kind, int]:
+        return self._most(lambda pool: pool.ceiling)
+
+    def _most(self, size: Callable[[Pool], int]) -> dict[Kind, int]:
         """A node that was lost lately counts too: a pod is usually replaced."""
-        largest = {kind: self.may_yet_come.get(kind, 0) for kind in KINDS}
+        most = {kind: self.may_yet_come.get(kind, 0) for kind in KINDS}
         for node in (*self.nodes.values(), *(node for _, node in self._lost)):
             for pool in node.pools:
-                largest[pool.kind] = max(largest[pool.kind], pool.capacity)
-        return largest
+                most[pool.kind] = max(most[pool.kind], size(pool))
+        return most
 
     def _touch(self, node: Node) -> None:
         if node.id in self.nodes:

@@ -21,8 +21,6 @@ class PoolPolicy:
     """The share that a trial is feared to need while few have been measured."""
     guarded: bool
     """The guard can hold growth here, so memory may be lent and guesses may be bolder."""
-    neighbour_share: float
-    """A program that was there before the sweep and holds less than this share is background."""
     first_share: float = 0.32
     """Without a guard, the least that a trial keeps after a first sign of its size."""
 
@@ -39,7 +37,6 @@ class Policy:
                 cold_share=0.15,
                 early_share=0.35,
                 guarded=True,
-                neighbour_share=0.25,
             ),
             "gpu": PoolPolicy(
                 risk=0.1,
@@ -49,7 +46,6 @@ class Policy:
                 cold_share=1.0,
                 early_share=0.4,
                 guarded=False,
-                neighbour_share=0.05,
             ),
         }
     )
@@ -88,4 +84,13 @@ class Policy:
     suggestions_ahead: int = 2
     overtakes: int = 64
     """How many trials may pass the next in line before it gets strict precedence."""
-    failures_before_alone: int = 3
+    failures_before_alone: int = 2
+    """Two failures in company show that its size is not to be guessed."""
+    near_share: float = 0.75
+    """A failure below this share of the room may be someone's doing that no reading caught."""
+    most_strikes: int = 4
+    """Failures with the whole pool after which a trial is too large, however far short it fell."""
+    most_lone_failures: int = 10
+    """Ends the reruns of a trial whose room is taken each time by something outside the sweep."""
+    decline_risk: float = 0.01
+    """The accepted chance that a config is declined that would have fitted."""

@@ -5,10 +5,14 @@ from collections import deque
 from tune_headroom.core.holder import Holder
 from tune_headroom.core.policy import PoolPolicy
 from tune_headroom.core.readings import PoolReading
-from tune_headroom.units import GiB, MiB
+from tune_headroom.units import MiB
 
 DIP = 0.97
 """Room below this share of what there was counts as a passing dip."""
+LARGER = 1.05
+"""Two readings of one pool's capacity differ by less than this factor."""
+_STANDING_SHARE = 0.25
+"""A program that was there before the sweep and holds less, like a desktop, may never leave."""
 _RECENT_S = 3.0
 _SETTLING_S = 5.0
 _UNNAMED_LOSS_KEPT_S = 600.0
@@ -22,6 +26,8 @@ class Pool:
         self.reading = reading
         self.capacity = reading.room
         """What the sweep would have with the pool to itself."""
+        self.ceiling = reading.room
+        """The same if the standing programs and the files in memory went too."""
         self.neighbours: list[Holder] = []
         """The outsiders who account for the gap between room and capacity."""
         self.unavailable_until = 0.0
@@ -49,17 +55,26 @@ class Pool:
         while self._recent[0][0] < now - _RECENT_S:
             self._recent.popleft()
         self.capacity = reading.capped(max(named, self._before_unnamed_loss(room, overhead, now)))
+        most = room + sum(holder.used for holder in self.others)
+        self.ceiling = max(reading.capped(most), self.capacity)
+
+    @property
+    def others(self) -> list[Holder]:
+        """All that holds memory outside the sweep, largest first."""
+        files = self.reading.files
+        holders = [*self.reading.outsiders]
+        holders += [Holder("files on tmpfs", None, files, files)] if files else []
+        return sorted(holders, key=lambda holder: -holder.used)
 
     def _taken_by(self, holder: Holder, room: int) -> int:
         """A desktop's or a server's standing programs never leave, so no trial waits for them."""
-        share = holder.used / max(room + holder.used, 1)
-        if share >= self.policy.neighbour_share or (share >= 0.1 and holder.used >= GiB):
+        if holder.used >= _STANDING_SHARE * (room + holder.used):
             return holder.used
         gained = holder.used - self._at_first.get(holder.pid, 0)
         return gained if gained > 0.05 * room else 0
 
     def _before_unnamed_loss(self, room: int, overhead: int, now: float) -> int:
-        """Room can also go to what no process owns, such as a file on tmpfs."""
+        """Room can also go to what no visible process owns, such as another container."""
         seen_at, best = self._best
         if now - self._first_seen < _SETTLING_S:
             return room

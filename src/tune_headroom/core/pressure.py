@@ -20,6 +20,10 @@ _GIVE_WAY_TO_ALL_S = 0.5
 """The same when even the first trial is held."""
 _LEAST_NOISE = 2 * MiB
 _TAKEN_IN_A_MOMENT = 32 * MiB
+_BUSY_WAIT_S = 60.0
+"""A trial that spins on a lock uses a core. Only its reports show that it is getting anywhere."""
+_BUSY_WAIT_PER_WORK = 10.0
+_PROTECTED_WORTH = 100.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,10 +43,21 @@ class Occupant:
     """If it peaks only now and then, what it holds in between."""
     plateau: int = 0
     """The level that it keeps to, while no trial has shown that such a level lasts."""
+    protected: bool = False
+    """It is having its undisturbed run. It may wait on any other, so then none is held."""
+    stalled: bool = False
+    """It has neither reported nor worked for longer than it usually rests."""
+    overdue: float = 0.0
+    """Seconds by which its next report is late."""
 
     @property
     def cost(self) -> float:
-        return self.work * self.worth
+        return self.work * self.worth * (_PROTECTED_WORTH if self.protected else 1.0)
+
+    @property
+    def is_saved(self) -> bool:
+        """Ending it now would lose nothing."""
+        return not self.started or (self.at_gate and not self.work)
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +75,7 @@ class Pressure:
 
 @dataclass(frozen=True, slots=True)
 class Remedy:
-    action: Literal["hold", "suspend", "resume", "release", "pause", "evict"]
+    action: Literal["hold", "suspend", "resume", "release", "turn", "pause", "evict"]
     lease: int
     reason: str = ""
 
@@ -75,6 +90,12 @@ class _Watch:
     """It is above its level of rest, or has left its plateau."""
     plateau: int = 0
     left_plateau: bool = False
+    blocked: bool = False
+    """It seems to wait for a held trial, so it has lost its turn until it moves."""
+    leaving_since: float | None = None
+    """It is to be paused as soon as it has been saved."""
+    lead: int = 0
+    """The room to grow that it must have to be let go. It rises with each hold, so none flaps."""
 
     def has_grown(self, used: int, noise: int) -> bool:
         """What a held trial gains in its moments to run adds up, so it is allowed the least."""
@@ -88,6 +109,7 @@ class _Watch:
         remedies = []
         if self.held_since is None:
             self.held_since = now
+            self.lead = min(max(4 * self.lead, 4 * _TAKEN_IN_A_MOMENT), occupant.claim)
             remedies.append(Remedy("hold", occupant.lease, why))
         if suspend:
             self.suspended_since = now
@@ -114,6 +136,9 @@ class Guard:
     it grows while one ahead of it is short of what it may still need. The first is never held on
     another's account, so one trial can always finish.
 
+    Trials may wait for each other, as on a lock. So when none of those that are free to run makes
+    progress, the order turns: they go last, and the first held trial leads.
+
     Trials that peak only now and then take turns: ahead of all others while they are raised, since
     they soon give that back, and behind all others while they rest. A trial that leaves an unproven
     plateau goes ahead too: those that seem steady may well do the same, and never finish first.
@@ -133,30 +158,116 @@ class Guard:
         growing = {o.lease for o in running if self._watches[o.lease].has_grown(o.used, noise)}
         for occupant in running:
             self._watches[occupant.lease].note_level(now, occupant, noise)
-        order = sorted(running, key=lambda occupant: self._turn(occupant, growing))
-
-        line = self._draw_line(now, pressure, falling, lone=len(occupants) == 1)
+        may_hold = not any(occupant.protected for occupant in running)
+        line = self._draw_line(now, pressure, falling, lone=len(occupants) == 1, early=not may_hold)
         at_line = pressure.headroom < line
-        waiting = self._waits_for_memory(now, pressure, order)
+        remedies = self._turn_if_stalled(now, running)
+        leaving = [o for o in running if self._watches[o.lease].leaving_since is not None]
+        staying = [occupant for occupant in running if occupant not in leaving]
+        order = sorted(staying, key=lambda occupant: self._turn(occupant, growing))
+        if ends := self._see_off(now, pressure, leaving, growing, at_line, may_wait=may_hold):
+            return remedies + ends
 
-        remedies = self._hold(now, pressure, order, growing, falling, hold_first=waiting)
-        leader_grows = bool(order) and order[0].lease in growing and not waiting
+        waiting = may_hold and (bool(leaving) or self._waits_for_memory(now, pressure, order))
+        if may_hold:
+            remedies += self._hold(now, pressure, order, growing, falling, hold_first=waiting)
+        else:
+            remedies += self._release_all(order, growing)
+        leader = order[0] if order else None
+        if not may_hold:
+            leader = next((occupant for occupant in order if occupant.lease in growing), None)
+        leader_grows = leader is not None and leader.lease in growing and not waiting
         others_grow = falling > noise and not growing and pressure.headroom < pressure.reserve // 8
         if not waiting and any(self._watches[lease].left_plateau for lease in growing):
             # Each that follows takes a little before it is stopped, and Ray's kill would take all.
             line = max(line, pressure.reserve // 4 * (len(occupants) > 1))
             at_line = others_grow = pressure.headroom < line
         if pressure.headroom < 0 or (at_line and (leader_grows or others_grow)):
-            spared = order[0] if leader_grows and len(occupants) > 1 else None
-            short = line - pressure.headroom - pressure.dying
-            remedies += [_evict(pressure, victim) for victim in _victims(occupants, spared, short)]
+            spared = leader if leader_grows and len(occupants) > 1 else None
+            short = line - pressure.headroom - pressure.dying - sum(o.used for o in leaving)
+            victims = _victims([o for o in occupants if o not in leaving], spared, short)
+            can_wait = may_hold and (pressure.harmless or pressure.headroom >= 0)
+            for victim in victims:
+                savable = victim.pausable and not victim.is_saved and victim.lease not in growing
+                if can_wait and savable:
+                    remedies += self._save_first(now, victim, pressure)
+                else:
+                    remedies.append(_evict(pressure, victim))
         else:
             remedies += self._turn_away(now, occupants, at_once=waiting) or self._pause(now, order)
         return remedies
 
-    def _draw_line(self, now: float, pressure: Pressure, falling: int, *, lone: bool) -> int:
-        """The headroom below which a trial is evicted. Notes when it was reached."""
-        line = pressure.reserve // 8 + min(falling, pressure.reserve // 2)
+    def _turn_if_stalled(self, now: float, running: list[Occupant]) -> list[Remedy]:
+        """A hold lasts only while one of the trials that are free to run makes progress."""
+        since = {o.lease: self._watches[o.lease].held_since for o in running}
+        held = [occupant for occupant in running if since[occupant.lease] is not None]
+        free = [occupant for occupant in running if since[occupant.lease] is None]
+        for occupant in running:
+            self._watches[occupant.lease].blocked &= occupant.stalled or occupant.overdue > 0
+        if not held or all(self._watches[occupant.lease].blocked for occupant in free):
+            return []
+        waited = now - min(then for then in since.values() if then is not None)
+        patience = max(_BUSY_WAIT_S, _BUSY_WAIT_PER_WORK * min(occupant.work for occupant in held))
+        if not all(o.stalled or min(o.overdue, waited) > patience for o in free):
+            return []
+        for occupant in free:
+            self._watches[occupant.lease].blocked = True
+        reason = "it has stood still while another was held, and may be waiting for that one"
+        return [Remedy("turn", occupant.lease, reason) for occupant in free if occupant.stalled][:1]
+
+    def _save_first(self, now: float, victim: Occupant, pressure: Pressure) -> list[Remedy]:
+        """It runs on to its next report, while all others wait."""
+        watch = self._watches[victim.lease]
+        why = f"it is to be saved and paused, as the limit was reached ({_free(pressure)})"
+        remedies = watch.hold(now, victim, why, suspend=False)
+        if watch.suspended_since is not None:
+            remedies.append(Remedy("resume", victim.lease))
+        watch.leaving_since, watch.suspended_since, watch.mark = now, None, victim.used
+        return remedies
+
+    def _see_off(
+        self,
+        now: float,
+        pressure: Pressure,
+        leaving: list[Occupant],
+        growing: set[int],
+        at_line: bool,
+        *,
+        may_wait: bool,
+    ) -> list[Remedy]:
+        """Ends those that have been saved, and those that cannot be waited for any longer."""
+        may_wait &= pressure.harmless or pressure.headroom >= 0
+        return [
+            _evict(pressure, occupant)
+            for occupant in leaving
+            if occupant.is_saved
+            or not may_wait
+            or occupant.stalled
+            or (at_line and occupant.lease in growing)
+            or now - (self._watches[occupant.lease].leaving_since or now)
+            > max(_PATIENCE_S, occupant.work / 2)
+        ]
+
+    def _release_all(self, order: list[Occupant], growing: set[int]) -> list[Remedy]:
+        remedies = []
+        for occupant in order:
+            watch = self._watches[occupant.lease]
+            if watch.held_since is not None:
+                remedies.append(Remedy("release", occupant.lease, "a trial is to run undisturbed"))
+            watch.held_since = watch.suspended_since = None
+            # Slow growth has to add up, to be noticed at the line.
+            anew = self._at_line_since is None or occupant.lease in growing
+            watch.mark = occupant.used if anew else min(watch.mark, occupant.used)
+        return remedies
+
+    def _draw_line(
+        self, now: float, pressure: Pressure, falling: int, *, lone: bool, early: bool
+    ) -> int:
+        """The headroom below which a trial is evicted. Notes when it was reached.
+
+        It is `early` where nothing can be held while a victim's memory comes back.
+        """
+        line = pressure.reserve // (2 if early else 8) + min(falling, pressure.reserve // 2)
         if lone and not pressure.returning:
             # A lone trial may use the reserve.
             line = 0 if pressure.harmless else pressure.reserve // 8
@@ -174,6 +285,8 @@ class Guard:
     def _turn(self, occupant: Occupant, growing: set[int]) -> tuple[int, bool, float, int]:
         lease, needy = occupant.lease, self._needy(occupant, growing)
         watch = self._watches[lease]
+        if watch.blocked:
+            return 3, needy, occupant.rank, lease
         if watch.raised_since is not None:
             return 0, needy, watch.raised_since, lease
         resting = occupant.rest and lease not in growing and watch.held_since is None
@@ -229,17 +342,18 @@ class Guard:
             lease, watch = occupant.lease, self._watches[occupant.lease]
             need = max(occupant.claim - occupant.used, 0) if self._needy(occupant, growing) else 0
             room = slack
+            lead = min(watch.lead, need)
             if occupant.rest and watch.raised_since is not None and slack < math.inf:
                 # Part of a brief peak is of no use to it, and is missed by those ahead.
-                room = min(slack, unpromised - need)
+                room, lead = min(slack, unpromised - need), 0
             if watch.has_just_stopped(now):
                 pass
-            elif room >= (hold_level if watch.held_since is None else release_level):
+            elif room >= (hold_level if watch.held_since is None else release_level + lead):
                 if watch.held_since is not None:
                     remedies.append(Remedy("release", lease, _free(pressure)))
                     # Released all at once, they would be at the line before the next look.
                     available -= _TAKEN_IN_A_MOMENT
-                    slack -= _TAKEN_IN_A_MOMENT
+                    slack -= max(lead, _TAKEN_IN_A_MOMENT)
                 watch.held_since = watch.suspended_since = None
                 # The first trial's slow growth has to add up, to be noticed at the line.
                 if slack < math.inf or pressure.headroom >= hold_level or lease in growing:
@@ -280,7 +394,7 @@ class Guard:
         """Frees a held trial's memory for another held one, where that loses no work."""
         since = {o.lease: self._watches[o.lease].held_since for o in order}
         held = [o for o in order if (then := since[o.lease]) and now - then > SUSPENSION_S / 2]
-        saved = [occupant for occupant in held[1:] if occupant.at_gate and not occupant.work]
+        saved = [occupant for occupant in held[1:] if occupant.is_saved]
         if not saved:
             return []
         for occupant in held:
@@ -304,9 +418,8 @@ def _victims(occupants: Sequence[Occupant], first: Occupant | None, short: int) 
 
 
 def _evict(pressure: Pressure, victim: Occupant) -> Remedy:
-    lossless = not victim.started or (victim.at_gate and not victim.work)
     reason = f"the limit was reached ({_free(pressure)})"
-    return Remedy("pause" if lossless else "evict", victim.lease, reason)
+    return Remedy("pause" if victim.is_saved else "evict", victim.lease, reason)
 
 
 def _why_held(pressure: Pressure, *, all_wait: bool) -> str:

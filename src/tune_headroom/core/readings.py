@@ -37,6 +37,8 @@ class PoolReading:
     """Free bytes that other sweeps on the node hold leases on, or are owed next."""
     other_sweeps: int = 0
     """Bytes that they hold."""
+    files: int = 0
+    """Bytes in files on tmpfs, which are memory too."""
     card: str | None = None
     """Ray's id for the card."""
     solo_start: bool = False
@@ -76,11 +78,13 @@ class WorkerReading:
     pid: int | None = None
     greedy: str | None = None
     """Why it takes most of a card whatever it needs, if it does."""
+    idle: float = 0.0
+    """Seconds for which it has neither reported nor worked, though free to."""
 
 
 @dataclass(frozen=True, slots=True)
 class GuardEvent:
-    action: Literal["hold", "release", "pause", "evict", "terminate"]
+    action: Literal["hold", "release", "turn", "pause", "evict", "terminate"]
     lease: int
     worker: int
     used: int
@@ -100,6 +104,8 @@ class NodeReading:
     cores: int | None = None
     templates: int = 0
     """What the processes hold that actors are forked from."""
+    blind: bool = False
+    """The node could not be read, so its sizes are old and nothing guards it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,6 +128,8 @@ class Order:
     """If it peaks only now and then, the host memory that it holds in between."""
     plateau: int = 0
     """The level that it keeps to, while no trial has shown that such a level lasts."""
+    protected: bool = False
+    """It is having its undisturbed run."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -63,10 +63,9 @@ def name_holders(node: Node, pool: Pool) -> str:
         and (holder in pool.neighbours or holder.recent_peak > holder.used + 32 * MiB)
     ]
     for holder in sorted(outsiders, key=lambda holder: -holder.recent_peak)[:_MOST_NAMED]:
-        name = holder.name if holder.pid is None else f"{holder.name} (pid {holder.pid})"
         lately = holder.recent_peak > 1.1 * holder.used
         peak = f", lately {format_bytes(holder.recent_peak)}" if lately else ""
-        parts.append(f"{name}: {format_bytes(holder.used)}{peak}")
+        parts.append(f"{holder}: {format_bytes(holder.used)}{peak}")
     if pool.reading.promised:
         parts.append(f"promised to another sweep: {format_bytes(pool.reading.promised)}")
     if pool.crowded and not outsiders and not pool.reading.promised:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tune_headroom.core.ledger import Lease, Ticket
-from tune_headroom.core.policy import Policy
+from tune_headroom.core.policy import Policy, PoolPolicy
 from tune_headroom.core.pressure import BRIEF_HOLD_S
 from tune_headroom.core.readings import Kind
 from tune_headroom.estimate import LearnedEstimator, Settings
@@ -52,6 +52,10 @@ class Sizer:
         """A trial has gone on growing after a report."""
         self._recent_peaks: deque[int] = deque(maxlen=16)
         self.weigh_risk(None)
+
+    def follow(self, pool_policy: PoolPolicy) -> None:
+        self._pool_policy = pool_policy
+        self._sizes.clear()
 
     def add(self, trial: str, settings: Settings, hint: int | None = None) -> None:
         self.estimator.add(trial, settings, guess=hint)
@@ -243,8 +247,10 @@ class Sizer:
         trace = lease.traces.get(self.kind)
         if trace is None and complete:
             trace = Trace(peak=max(lease.most_charged.get(self.kind, 0), MiB))
+        # One absurd request must not bend the fit for every other config.
+        most = max((pool.capacity for pool in lease.pools if pool.kind == self.kind), default=0)
+        floor = min(lease.ticket.record.floors.get(self.kind, 0), most)
         if trace is None:
-            floor = lease.ticket.record.floors.get(self.kind)
             if floor:
                 self.recall(lease.ticket.trial, floor, exact=False)
             return (floor, False) if floor else None
@@ -252,7 +258,7 @@ class Sizer:
         if final is None and not failed and lease.reports and not self.growth.completed:
             # Under early stopping these may be all that there is to go by for a long time.
             final = trace.peak if trace.grew_at < lease.worked / 2 else None
-        value = max(final or trace.peak, lease.ticket.record.floors.get(self.kind, 0))
+        value = max(final or trace.peak, floor)
         self.recall(lease.ticket.trial, value, exact=final is not None)
         return value, final is not None
 

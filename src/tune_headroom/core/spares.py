@@ -57,8 +57,8 @@ class Spares:
         return {pool: self._node.used_by(spare.worker, pool) for pool in self._node.pools}
 
     def suited(self, ticket: Ticket) -> list[Spare]:
-        """Largest first. None after a memory failure: what one has kept must not fail the retry."""
-        spares = () if ticket.record.failures else self._node.spares.values()
+        """Largest first. None after a failure: what one has kept must not fail the retry."""
+        spares = () if ticket.record.is_retry else self._node.spares.values()
         alike = (s for s in spares if s.demand == ticket.demand and s.worker not in self.spoken_for)
         return sorted(alike, key=self._size, reverse=True)
 

@@ -27,7 +27,7 @@ def absorb(
         node.cards[card.id].update(card, 0, now)
     if None not in (reading.oom_kills, node.oom_kills) and reading.oom_kills != node.oom_kills:
         node.oom_killed_at = now
-    node.oom_kills, node.driver = reading.oom_kills, reading.driver
+    node.oom_kills, node.driver, node.blind = reading.oom_kills, reading.driver, reading.blind
     node.workers, node.read_at, node.cores = reading.workers, now, reading.cores
 
     for lease in node.leases.values():
@@ -148,5 +148,14 @@ def _order(lease: Lease) -> Order:
     doubt = 0 if stopped else lease.doubts.get("host", 0)
     rest = claim - lease.brief if lease.brief else 0
     return Order(
-        lease.worker, lease.go, upfront, claim + doubt, rank, worth, doubt, rest, lease.plateau
+        lease.worker,
+        lease.go,
+        upfront,
+        claim + doubt,
+        rank,
+        worth,
+        doubt,
+        rest,
+        lease.plateau,
+        lease.ticket.record.protected,
     )

@@ -25,7 +25,10 @@ _DECISIONS = {
     "pause": "paused",
     "evict": "evicted",
     "requeue": "back in the queue",
+    "turn": "loses its turn",
+    "rerun": "is to run again, undisturbed",
     "too_large": "too large",
+    "crowded_out": "crowded out",
     "decline": "not run",
     "retire": "its actor is retired",
     "terminate": "its leftovers are ended",
@@ -37,6 +40,7 @@ _STATE_AFTER = {
     "withdraw": "queued",
     "hold": "held",
     "too_large": "too large",
+    "crowded_out": "crowded out",
     "decline": "not run",
 }
 # By the outcome of an attempt: the state that it leaves the trial in, and how it is told.
@@ -45,6 +49,7 @@ _OUTCOMES = {
     "stopped": ("stopped early", "stopped early by Tune"),
     "error": ("error", "failed, not for memory"),
     "memory": ("queued", "ran out of memory"),
+    "disturbed": ("queued", "failed, perhaps through one of our remedies"),
     "paused": ("paused", "let go of its memory"),
 }
 _SILENT_AFTER_S = 90.0
@@ -295,7 +300,8 @@ class History:
         elif action == "too_large":
             trial.refused_at[kind] = record["bytes"]
 
-        if action in _STATE_AFTER:
+        # The node's word of a hold may come after the trial's end.
+        if action in _STATE_AFTER and (action != "hold" or trial.state in ACTIVE):
             trial.move(_STATE_AFTER[action], time, reason)
         elif action == "launch" and record["pool"] is None:  # Nothing admits it: it just runs.
             trial.move("running", time, reason)
@@ -303,7 +309,7 @@ class History:
             trial.move("starting", time)
         elif action == "release" and trial.state == "held":
             trial.move("running", time)
-        elif action == "requeue":
+        elif action in ("requeue", "rerun"):
             trial.reason = reason
         if action == "wait":
             self._queue_behind(trial, time)

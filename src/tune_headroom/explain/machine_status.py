@@ -14,7 +14,6 @@ from tune_headroom.core.holder import Holder
 from tune_headroom.explain.table import one_line
 from tune_headroom.node.board import Board
 from tune_headroom.node.host import Host
-from tune_headroom.node.slot import shared_directory
 from tune_headroom.probes.footprint import UNREADABLE, read_proc
 from tune_headroom.probes.host import Ceiling, HostProbe, RayMonitor
 from tune_headroom.probes.kernel_files import field
@@ -27,7 +26,7 @@ from tune_headroom.units import KiB, format_bytes
 def read() -> dict[str, Any]:
     raylet, environ = _raylet()
     probe = HostProbe(RayMonitor.from_settings(environ, {}))
-    notices = Board(shared_directory(), "status").others()
+    notices = Board("status").others()
     host = Host("", probe, PoolRule(), None)
     holders = host.read(time.monotonic(), 0, ProcessTrees(), notices).outsiders
     pools = [host_facts(probe.ceilings(), holders, sum(map(_owned_by, psutil.pids())))]

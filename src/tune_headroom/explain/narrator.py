@@ -10,6 +10,8 @@ from tune_headroom.explain.journal import Journal
 from tune_headroom.explain.terminal import say
 from tune_headroom.units import format_bytes, format_seconds
 
+_UNFIT = {"too_large": "Too large", "crowded_out": "Crowded out", "decline": "Not run"}
+
 
 def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
@@ -81,19 +83,33 @@ class Narrator:
     def decision(self, decision: Decision) -> None:
         self._counts[decision.action] += 1
         name = self.names.get(decision.trial, decision.trial)
-        if decision.action in ("too_large", "decline"):
+        if decision.action in _UNFIT:
             self.too_large[decision.trial] = decision
         if decision.action == "too_large":
             say(f"stopped {name} as too large: {decision.reason}.")
+        elif decision.action == "crowded_out":
+            say(f"stopped {name} for now: {decision.reason}. It runs again if they leave.")
+        elif decision.action == "turn":
+            self.once(
+                "turn",
+                f"held trials go ahead of {name}: {decision.reason}. From here on each trial's "
+                "peak is reserved.",
+            )
         elif decision.action == "terminate":
             say(f"ending what {name} left behind: {decision.reason}.")
 
     def requeued(self, lease: Lease, verdict: Decision) -> None:
         if not lease.paused and lease.go:
             self._restarted[verdict.trial] = None
-            size = f" at {format_bytes(verdict.bytes)}" if verdict.bytes else ""
+            for_memory = verdict.action == "requeue"
+            size = f" at {format_bytes(verdict.bytes)}" if verdict.bytes and for_memory else ""
             name = self.names.get(verdict.trial, verdict.trial)
-            say(f"{name} will run again: {verdict.reason}{size}.")
+            how = "" if for_memory else ", undisturbed"
+            say(f"{name} will run again{how}: {verdict.reason}{size}.")
+
+    def revived(self, trial: str) -> None:
+        del self.too_large[trial]
+        self.note("revived", f"{self.names[trial]} will run again: there is more room now.")
 
     def started_over(self, trial: str, reports: int) -> None:
         self.once(
@@ -125,9 +141,9 @@ class Narrator:
             lines.append(f"Peak of {label}: {format_bytes(peak)} of {format_bytes(room)}.")
         if self._restarted:
             names = ", ".join(self.names.get(trial, trial) for trial in self._restarted)
-            lines.append(f"Ran again after a memory failure: {names}.")
+            lines.append(f"Ran again: {names}.")
         for trial, decision in self.too_large.items():
-            verdict = "Too large" if decision.action == "too_large" else "Not run"
+            verdict = _UNFIT[decision.action]
             lines.append(f"{verdict}: {self.names.get(trial, trial)}: {decision.reason}.")
         self._journal.write("summary", lines=lines)
         say("\n  ".join([*lines, f"Journal: {self._journal.location}"]))

@@ -22,7 +22,7 @@ def read(location: Location) -> dict[str, Any]:
     for pool, sample in pools:
         for trial_id, size in sample.trials.items():
             used[trial_id][pool.kind] += size
-    order = (*ACTIVE, *PENDING, "too large", "not run")
+    order = (*ACTIVE, *PENDING, "too large", "crowded out", "not run")
     listed = [trial for trial in history.trials.values() if trial.state in order]
     return {
         "condition": condition,

@@ -28,7 +28,7 @@ def row(trial: TrialHistory, now: float) -> dict[str, Any]:
         "held_s": round(trial.seconds(("held",), now), 3),
         "holds": trial.count("hold"),
         "pauses": trial.count("pause"),
-        "requeues": trial.count("requeue"),
+        "requeues": trial.count("requeue") + trial.count("rerun"),
     }
 
 

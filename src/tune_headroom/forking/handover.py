@@ -11,12 +11,13 @@ import socket
 import sys
 from pathlib import Path
 
-from tune_headroom.node.slot import TEMPLATE, WORKER_VARIABLE, fork_path, sweep_directory
+from tune_headroom.forking.folders import TEMPLATE, WORKER_VARIABLE, fork_path, sweep_directory
+from tune_headroom.forking.peers import is_same_user
 
 
 def hand_over(request: str, environ: dict[str, str]) -> None:
     """Returns, or raises, only if the worker has to start the usual way."""
-    node, threads, libraries = request.split("/")
+    node, threads, libraries, paths = request.split("/")
     sweep, worker = environ[WORKER_VARIABLE].split("/")
     if f"--node-id={node}" not in sys.argv or sys.orig_argv[1:] != sys.argv:
         return
@@ -35,7 +36,9 @@ def hand_over(request: str, environ: dict[str, str]) -> None:
         with (directory / "templates.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if connection.connect_ex(str(address)):
-                _become_template(address, [threads, libraries, worker], shared)
+                _become_template(address, [threads, paths, libraries, worker], shared)
+        if not is_same_user(connection):
+            return
         connection.sendall(json.dumps([worker, sys.argv]).encode())
         connection.shutdown(socket.SHUT_WR)
         if connection.recv(1):

@@ -8,27 +8,47 @@ import threading
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
+from importlib.machinery import PathFinder
 
-_RAY_TUNE = ("ray._private.workers.default_worker", "tune_headroom.tune.internals.trainable")
+_WORKER = "ray._private.workers.default_worker"
+"""A stock actor has imported this much by the time that the job's folders join its path."""
+_RAY_TUNE = "tune_headroom.tune.internals.trainable"
 _READ_DEVICES_ON_IMPORT = {"torch", "tensorflow", "jax", "cupy"}
 _THREADS = "OMP_NUM_THREADS"
 _LIBRARIES_WITHIN_S = 25
 """Ray ends a worker that takes a minute to register, and a network disk can be that slow."""
 
 
-def preload(threads: str, libraries: Sequence[str]) -> bool:
-    """Tells if this process is safe to fork."""
+class _ShadowWatch:
+    """Notes if an import is asked for that a trial would find in one of the job's folders."""
+
+    def __init__(self, folders: Sequence[str]) -> None:
+        self.shadowed = False
+        self._folders = list(folders)
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        theirs = None if path else PathFinder.find_spec(name, self._folders)
+        if theirs is not None and theirs.origin is not None:
+            ours = PathFinder.find_spec(name)
+            self.shadowed |= ours is None or ours.origin != theirs.origin
+
+
+def preload(threads: str, libraries: Sequence[str], folders: Sequence[str]) -> bool:
+    """Tells if this process is safe to fork. `folders` come first on a trial's path."""
     # Ray sets this once an actor is placed, but NumPy and Arrow size their pools on import.
     unset = _THREADS not in os.environ
     os.environ.setdefault(_THREADS, threads)
     gc.disable()
+    import_module(_WORKER)
+    sys.meta_path.insert(0, watch := _ShadowWatch(folders))
     safe = _load_ray_tune() and (not libraries or _load_libraries(libraries))
+    sys.meta_path.remove(watch)
     # Otherwise each fork's first collection would copy every page that holds an object.
     gc.freeze()
     gc.enable()
     if unset:
         del os.environ[_THREADS]
-    return safe
+    return safe and not watch.shadowed
 
 
 def reseed() -> None:
@@ -47,8 +67,7 @@ def fork() -> int:
 
 
 def _load_ray_tune() -> bool:
-    for name in _RAY_TUNE:
-        import_module(name)
+    import_module(_RAY_TUNE)
     if threading.active_count() > 1 or _READ_DEVICES_ON_IMPORT & sys.modules.keys():
         return False
     return _forks_draw_their_own_ids()

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 FORK_VARIABLE = "TUNE_HEADROOM_FORK"
 _RUN_BEFORE_IMPORTS = ("worker_process_setup_hook",)
@@ -26,12 +27,29 @@ def has_accelerators(resources: Mapping[str, float]) -> bool:
     return any(name == "GPU" or name.startswith("accelerator_type:") for name in resources)
 
 
+def job_folders(from_ray: Sequence[str]) -> list[str]:
+    """Where a trial may find a module before the installed one.
+
+    Ray passes some folders on. The user's modules may add the others again, as they did here.
+    """
+    standard = str(Path(os.__file__).parent)
+    own = (os.path.abspath(path) for path in sys.path)  # noqa: PTH100 (links stay as they are)
+    added = (p for p in own if "-packages" not in p and not p.startswith(standard))
+    return list(dict.fromkeys([*from_ray, *added]))
+
+
 def variables(
-    hook: str, node: str, cpus: float, libraries: Sequence[str], job: Mapping[str, Any]
+    hook: str,
+    node: str,
+    cpus: float,
+    libraries: Sequence[str],
+    folders: Sequence[str],
+    job: Mapping[str, Any],
 ) -> dict[str, str]:
     """`job` is the runtime environment that the actor inherits."""
     if any(job.get(field) for field in (*_RUN_BEFORE_IMPORTS, *_WRAP_THE_PROCESS)):
         return {}
     path = job.get("env_vars", {}).get("PYTHONPATH", "${PYTHONPATH}")
-    request = f"{node}/{max(int(cpus), 1)}/{' '.join(libraries)}"
+    quoted = " ".join(quote(os.fsencode(folder), safe="") for folder in folders)
+    request = f"{node}/{max(int(cpus), 1)}/{' '.join(libraries)}/{quoted}"
     return {FORK_VARIABLE: request, "PYTHONPATH": f"{hook}{os.pathsep}{path}"}

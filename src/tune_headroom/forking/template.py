@@ -17,9 +17,11 @@ import socket
 import time
 from contextlib import suppress
 from pathlib import Path
+from urllib.parse import unquote
 
+from tune_headroom.forking.folders import WORKER_VARIABLE, fork_path, is_private
+from tune_headroom.forking.peers import is_same_user, raylet_pid
 from tune_headroom.forking.preload import fork, preload, reseed
-from tune_headroom.node.slot import WORKER_VARIABLE, fork_path
 
 _LOOK_EVERY_S = 0.2
 _IDLE_S = 5.0
@@ -29,14 +31,14 @@ Request = tuple[str, list[str]]
 
 
 def main() -> None:
-    *arguments, descriptor, threads, libraries, worker = sys.argv
+    *arguments, descriptor, threads, paths, libraries, worker = sys.argv
     listener = socket.socket(fileno=int(descriptor))
     listener.set_inheritable(False)
     address, environ = Path(listener.getsockname()), dict(os.environ)
     sweep = environ[WORKER_VARIABLE].partition("/")[0]
     fit = False
     with suppress(Exception):
-        fit = preload(threads, libraries.split())
+        fit = preload(threads, libraries.split(), [unquote(path) for path in paths.split()])
     if libraries and not fit:
         listener.set_inheritable(True)
         os.execve(sys.executable, [*sys.orig_argv[:-2], "", worker], environ)
@@ -56,15 +58,18 @@ def main() -> None:
 
 def _serve(listener: socket.socket, address: Path, first: Request) -> Request:
     """Returns in each fork. The template itself exits once it is of no more use."""
-    raylet, needed_at = os.getppid(), time.monotonic()
+    raylet, needed_at = Path(f"/proc/{raylet_pid()}"), time.monotonic()
+    _, (script, *_) = first
     if _is_fork():
         return first
-    while os.getppid() == raylet and address.exists() and time.monotonic() - needed_at < _IDLE_S:
+    while raylet.exists() and _is_reachable(address) and time.monotonic() - needed_at < _IDLE_S:
         if select.select([listener], [], [], _LOOK_EVERY_S)[0]:
             with suppress(OSError, ValueError), listener.accept()[0] as connection:
+                if not is_same_user(connection):
+                    continue
                 with connection.makefile("rb") as stream:
                     worker, arguments = json.load(stream)
-                if _is_fork():
+                if arguments[:1] == [script] and _is_fork():
                     _take_over_from(connection)
                     return worker, arguments
         with suppress(ChildProcessError):
@@ -74,15 +79,18 @@ def _serve(listener: socket.socket, address: Path, first: Request) -> Request:
     os._exit(0)
 
 
+def _is_reachable(address: Path) -> bool:
+    """By this user alone."""
+    return is_private(address.parent.parent) and address.exists()
+
+
 def _is_fork() -> bool:
-    leads_group = os.getpgrp() == os.getpid()
     if fork():
         return False
-    if leads_group:
-        # Ray ends a worker's whole process group with it.
-        os.setpgrp()
-        # Should the template die, the kernel hangs up on each group that the guard has stopped.
-        signal.signal(signal.SIGHUP, lambda *_: None)
+    # Ray ends a worker's whole process group with it.
+    os.setpgrp()
+    # Should the template die, the kernel hangs up on each group that the guard has stopped.
+    signal.signal(signal.SIGHUP, lambda *_: None)
     return True
 
 

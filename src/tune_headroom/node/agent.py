@@ -2,17 +2,23 @@
 
 import os
 import threading
-import traceback
+import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 import psutil
 
 from tune_headroom.core.readings import NodeReading, Orders
+from tune_headroom.faults import describe
+from tune_headroom.forking.peers import raylet_pid
 from tune_headroom.forking.request import hook_folder
-from tune_headroom.node.warden import CALM_S, Brief, Warden
+from tune_headroom.node.warden import CALM_S, Brief, Warden, preview
 from tune_headroom.probes.frameworks import sharing_environment
 from tune_headroom.probes.host import HostProbe, RayMonitor
+
+_BLIND_AFTER_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -31,7 +37,7 @@ class NodeSetup:
 
 class HeadroomAgent:
     def __init__(self, brief: Brief, node: str, system_config: Mapping[str, object]) -> None:
-        raylet = os.getppid()
+        raylet = raylet_pid()
         # A runtime environment may mask the raylet's settings in ours.
         try:
             self._environ = psutil.Process(raylet).environ()
@@ -43,17 +49,20 @@ class HeadroomAgent:
         self._lock = threading.Lock()
         self._wake = threading.Event()
         self._closed = False
-        self._fault: str | None = None
+        self._preview = partial(preview, brief, node, probe)
+        self._faults: dict[str, None] = {}
+        self._failing_since: float | None = None
         threading.Thread(target=self._watch, name="headroom-guard", daemon=True).start()
 
     def sync(self, orders: Orders) -> NodeReading:
         with self._lock:
             self._warden.orders = orders
-            if self._warden.tick() < CALM_S:
+            if self._tick() < CALM_S:
                 self._wake.set()
             reading = self._warden.reading()
-            fault, self._fault = self._fault, None
-        return replace(reading, faults=(*reading.faults, fault)) if fault else reading
+            blind = self._is_blind or not reading.pools
+            faults, self._faults = (*reading.faults, *self._faults), {}
+        return replace(reading if reading.pools else self._preview(), faults=faults, blind=blind)
 
     def setup(self) -> NodeSetup:
         return self._setup
@@ -68,11 +77,28 @@ class HeadroomAgent:
             with self._lock:
                 if self._closed:
                     return
-                try:
-                    delay = self._warden.tick()
-                except Exception as error:
-                    delay = CALM_S
-                    last_line = traceback.format_exception_only(error)[-1].strip()
-                    self._fault = f"the guard missed a round ({last_line})"
+                delay = self._tick()
             if self._wake.wait(delay):
                 self._wake.clear()
+
+    @property
+    def _is_blind(self) -> bool:
+        since = self._failing_since
+        return since is not None and time.monotonic() - since >= _BLIND_AFTER_S
+
+    def _tick(self) -> float:
+        try:
+            delay = self._warden.tick()
+        except Exception as error:
+            self._failing_since = self._failing_since or time.monotonic()
+            fault = (
+                f"the guard failed ({describe(error)}), which is a bug in tune-headroom. "
+                "While that lasts, one trial runs there at a time."
+            )
+            self._faults[fault] = None
+            if self._is_blind:
+                with suppress(Exception):
+                    self._warden.stand_down()
+            return CALM_S
+        self._failing_since = None
+        return delay

@@ -12,6 +12,8 @@ from pathlib import Path
 import psutil
 from filelock import FileLock
 
+from tune_headroom.forking.folders import shared_directory
+
 FORMAT = 1
 _PATIENCE_S = 0.2
 _STALE_S = 10.0
@@ -43,15 +45,21 @@ class Notice:
 
 
 class Board:
-    def __init__(self, directory: Path, name: str) -> None:
-        self._directory = directory
-        self._path = directory / f"{name}.leases"
-        self._lock = FileLock(directory / "board.lock")
+    def __init__(self, name: str) -> None:
+        self._name = name
         self._stuck = False
+        self._settle_in(shared_directory())
+
+    def _settle_in(self, directory: Path) -> None:
+        self._directory = directory
+        self._path = directory / f"{self._name}.leases"
+        self._lock = FileLock(directory / "board.lock")
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         """An agent that is frozen with the lock, as in a suspended job, must not stop the rest."""
+        if (directory := shared_directory()) != self._directory:
+            self._settle_in(directory)
         try:
             self._lock.acquire(timeout=0 if self._stuck else _PATIENCE_S, poll_interval=0.002)
             self._stuck = False
@@ -83,7 +91,7 @@ class Board:
 
     def clear_abandoned(self) -> None:
         """Removes the slots of sweeps that were killed before they could."""
-        for folder in self._directory.glob("*-*"):
+        for folder in shared_directory().glob("*-*"):
             with suppress(OSError):
                 idle = folder.is_dir() and time.time() - folder.stat().st_mtime > _ABANDONED_S
                 if idle and not folder.with_suffix(".leases").exists():

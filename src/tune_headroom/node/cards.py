@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from tune_headroom.config.sizes import PoolRule
 from tune_headroom.core.readings import PoolReading
+from tune_headroom.node.background import Background
 from tune_headroom.node.slot import Slot
 from tune_headroom.node.workers import Worker, Workers
 from tune_headroom.probes.attribution import CardLedger, Tenant
@@ -12,23 +13,49 @@ from tune_headroom.probes.nvml import CardProbe, CardReading
 from tune_headroom.units import GiB
 
 _FRAGMENTATION = 1.25
+_PATIENCE_S = 0.03
+_HUNG_AFTER_S = 5.0
+_HUNG = (
+    "GPU memory cannot be read: a call to NVML has hung. Check the cards with nvidia-smi. "
+    "Host memory is still guarded, and a trial that runs out on a card runs again."
+)
 
 
 class Cards:
     def __init__(self, node: str, environ: Mapping[str, str], rule: PoolRule) -> None:
         self._node = node
         self._rule = rule
-        self._probe = CardProbe(environ)
         self._ledgers: dict[str, CardLedger] = defaultdict(CardLedger)
+        self._start = Background(lambda: CardProbe(environ))
+        self._probe = self._start.result(_HUNG_AFTER_S)
+        self._free = Background(lambda: self._probe.free() if self._probe else [])
+        self._read = Background(lambda: self._probe.read() if self._probe else [])
+        self._pools: list[PoolReading] = []
+        self.fresh = True
+        """Whether the last reading was a new one."""
+
+    @property
+    def _hung(self) -> bool:
+        return max(call.late_by for call in (self._start, self._read)) >= _HUNG_AFTER_S
 
     def faults(self) -> list[str]:
-        return self._probe.faults()
+        return [*(self._probe.faults() if self._probe else ()), *([_HUNG] if self._hung else ())]
 
     def pulse(self) -> list[int]:
-        return self._probe.free()
+        return (self._free.result(_PATIENCE_S) or []) if self._pools else []
 
     def read(self, now: float, workers: Workers) -> list[PoolReading]:
-        cards = [card for card in self._probe.read() if not card.unified]
+        """The host's guard must not wait for a driver that is slow, or hangs."""
+        self._probe = self._probe or self._start.result(0)
+        found = self._read.result(_PATIENCE_S) if self._probe and self._probe.has_cards else []
+        self.fresh = found is not None or self._hung
+        if self.fresh:
+            self._pools = self._as_pools(now, [c for c in found or () if not c.unified], workers)
+        return self._pools
+
+    def _as_pools(
+        self, now: float, cards: list[CardReading], workers: Workers
+    ) -> list[PoolReading]:
         for worker in workers:
             if cards and worker.slot is not None:
                 self._find_cards(worker, worker.slot, cards, workers.trees.pids(worker.key))
@@ -40,7 +67,7 @@ class Cards:
     def _find_cards(
         self, worker: Worker, slot: Slot, cards: list[CardReading], pids: frozenset[int]
     ) -> None:
-        if worker.cards is None and slot.asked_for_gpu:
+        if worker.cards is None and slot.asked_for_gpu and self._probe:
             worker.cards = tuple(map(self._pool_id, self._probe.resolve(slot.devices.decode())))
         # Ray leaves every card visible to an actor that asked for none, and to what it starts.
         touched = [card for card in cards if pids & card.processes.keys()]
@@ -85,7 +112,11 @@ class Cards:
         )
 
     def close(self) -> None:
-        self._probe.close()
+        calls = (self._start, self._free, self._read)
+        if self._probe and not any(call.late_by for call in calls):
+            self._probe.close()
+        for call in calls:
+            call.close()
 
 
 def needed(peak: int, used: int, slot: Slot) -> int:

@@ -6,10 +6,13 @@ from tune_headroom.core.pressure import Guard, Occupant, Pressure, Remedy
 from tune_headroom.core.readings import GuardEvent, Order, Orders, PoolReading
 from tune_headroom.node import suspension
 from tune_headroom.node.drain import Parked
-from tune_headroom.node.slot import Gate, Position
+from tune_headroom.node.evictions import Evictions
+from tune_headroom.node.slot import UNWIND_WITHIN_S, Gate, Position
 from tune_headroom.node.workers import Worker, Workers
+from tune_headroom.units import MiB
 
-_DYING_S = 2.0
+_DYING_S = UNWIND_WITHIN_S + 0.5
+_LEAST_LEEWAY = 16 * MiB
 
 
 class Enforcer:
@@ -18,6 +21,7 @@ class Enforcer:
         self._workers = workers
         self._host = host
         self._suspender = suspension.Suspender()
+        self._evictions = Evictions(workers, host)
         self._guard = Guard()
 
     def keep_guard(
@@ -30,7 +34,7 @@ class Enforcer:
         leased: Mapping[int, Worker],
         ended: list[Worker],
     ) -> bool:
-        """Tells if a trial is having its moment to run, and must be watched closely.
+        """Tells if a trial is unwinding or having its moment to run, and must be watched closely.
 
         `headroom` is by the kernel's own figure, which may lag behind the pool's.
         """
@@ -46,12 +50,18 @@ class Enforcer:
             crowded=orders.crowded,
             harmless=headroom + host.ours == host.cap,
         )
+        past_the_limit = headroom < 0 and not pressure.harmless
+        self._evictions.tend(now, at_once=past_the_limit)
+        leeway = None if past_the_limit else max(headroom // 2, _LEAST_LEEWAY)
         present = {lease: worker for lease, worker in leased.items() if not worker.killed}
         occupants = [self._occupant(w, orders.leases[lease], now) for lease, w in present.items()]
         remedies = self._guard.decide(now, pressure, occupants)
         for remedy in remedies:
-            self._apply(remedy, present[remedy.lease], now)
-        return any(remedy.action == "resume" for remedy in remedies)
+            self._apply(remedy, present[remedy.lease], now, leeway)
+        for worker in present.values():
+            assert worker.slot is not None
+            worker.slot.until_eviction = headroom - host.reserve // 2
+        return bool(self._evictions) or any(remedy.action == "resume" for remedy in remedies)
 
     def _occupant(self, worker: Worker, order: Order, now: float) -> Occupant:
         slot = worker.slot
@@ -69,26 +79,42 @@ class Enforcer:
             at_gate=slot.position == Position.BETWEEN_REPORTS,
             started=worker.granted,
             pausable=bool(slot.pausable),
+            protected=order.protected,
+            stalled=worker.progress.stalled,
+            overdue=worker.progress.overdue,
         )
 
-    def _apply(self, remedy: Remedy, worker: Worker, now: float) -> None:
+    def _apply(self, remedy: Remedy, worker: Worker, now: float, leeway: int | None) -> None:
         assert worker.slot is not None
         if remedy.action == "suspend":
             if self._suspender.suspend(worker.key, self._workers.signalable(worker), now):
                 worker.suspended_at = worker.suspended_at or now
             return
-        if remedy.action in ("pause", "evict"):
-            suspension.kill(self._workers.signalable(worker))
-            worker.killed = True
-        if remedy.action != "hold":
+        if remedy.action == "resume":
             self.resume(worker, now)
-        if remedy.action != "resume":
-            worker.held = remedy.action == "hold"
-            worker.slot.gate = Gate.OPEN if remedy.action == "release" else Gate.CLOSED
-            used = worker.used[self._host]
-            self.events.append(
-                GuardEvent(remedy.action, worker.lease, worker.id, used, remedy.reason)
-            )
+            return
+        if remedy.action == "hold":
+            worker.held, worker.slot.gate = True, Gate.CLOSED
+        elif remedy.action == "release":
+            self.release(worker, now)
+        elif remedy.action != "turn":
+            self._evictions.begin(worker, now, leeway)
+            self.release(worker, now)
+        used = worker.used[self._host]
+        self.events.append(GuardEvent(remedy.action, worker.lease, worker.id, used, remedy.reason))
+
+    def release(self, worker: Worker, now: float) -> None:
+        if worker.held and worker.slot is not None and not worker.killed:
+            worker.slot.gate = Gate.OPEN
+        worker.held = False
+        self.resume(worker, now)
+
+    def stand_down(self, now: float) -> None:
+        """Lets every held trial go, and forgets the order."""
+        self._guard = Guard()
+        for worker in self._workers:
+            self.release(worker, now)
+        self._evictions.tend(now, at_once=True)
 
     def resume(self, worker: Worker, now: float) -> None:
         if worker.suspended_at is not None:
@@ -98,4 +124,5 @@ class Enforcer:
             self._suspender.resume(worker.key)
 
     def close(self) -> None:
+        self._evictions.tend(0.0, at_once=True)
         self._suspender.close()

@@ -4,10 +4,11 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from tune_headroom.node.slot import Gate, Position, open_slot
+from tune_headroom.node.slot import UNWIND_WITHIN_S, Gate, Position, open_slot
 from tune_headroom.probes import frameworks
 from tune_headroom.probes.footprint import shared_anonymous
 from tune_headroom.probes.processes import MARKER_VARIABLE
@@ -16,6 +17,9 @@ from tune_headroom.units import MiB
 _POLL_S = 0.005
 _SILENT_AGENT_S = 10.0
 _COUNT_EVERY_S = 0.5
+_LISTEN_EVERY_S = 0.05
+_REPLY_S = 0.02
+"""For a report that has just been made to leave for the driver."""
 _TOLERATED_CACHE = 256 * MiB
 
 
@@ -24,14 +28,19 @@ class LeaseWithdrawnError(Exception):
 
 
 class Gatekeeper:
-    def __init__(self, path: Path, *, gpus: float) -> None:
+    def __init__(
+        self, path: Path, *, gpus: float, unwind: Callable[[], None] = lambda: None
+    ) -> None:
+        """`unwind` is called on another thread, to have an evicted trial clean up."""
         self.slot = slot = open_slot(path, create=True)
         os.environ[MARKER_VARIABLE] = str(path)
         slot.pid, slot.asked_for_gpu, slot.gpu_held = os.getpid(), gpus > 0, -1
         slot.devices = os.environ.get("CUDA_VISIBLE_DEVICES", "*").encode()[:1023]
         self._shares_card = gpus < 1
         self._counted_at = 0.0
-        threading.Thread(target=self._keep_counting, name="headroom-gpu", daemon=True).start()
+        self._peak_at_report = self._step_growth = 0
+        self._unwind = unwind
+        threading.Thread(target=self._keep_watch, name="headroom-gate", daemon=True).start()
 
     def begin(self, lease: int, *, wait: bool) -> None:
         """Returns once the node has granted the lease."""
@@ -41,8 +50,9 @@ class Gatekeeper:
         self.count_gpu()
         slot.position = Position.NOT_READY
         slot.started_at = slot.gate_seconds = slot.gate_since = 0.0
-        slot.saved_at = -1.0
-        slot.is_saved = slot.pausable = slot.reported = False
+        slot.saved_at = slot.reported_at = -1.0
+        slot.is_saved = slot.pausable = False
+        self._peak_at_report = self._step_growth = 0
         slot.lease = lease
         slot.position = Position.BEFORE_START
         while wait and not (slot.gate_for == lease and self._is_open()):
@@ -62,6 +72,11 @@ class Gatekeeper:
         if slot.gate_for != slot.lease or self._is_open():
             return False
         return bool(time.monotonic() - slot.heartbeat < _SILENT_AGENT_S)
+
+    @property
+    def is_at_risk(self) -> bool:
+        """It is held, or two more steps like its last would have a trial evicted."""
+        return self.is_held or max(self.slot.until_eviction, 0) < 2 * self._step_growth
 
     def _is_open(self) -> bool:
         if self.slot.gate == Gate.CANCELLED:
@@ -89,11 +104,13 @@ class Gatekeeper:
             slot.position, slot.gate_since, slot.is_saved = Position.WORKING, 0.0, False
 
     def at_report(self) -> None:
-        if self.slot.borrowed and not self.slot.reported:
+        peak = self.slot.host_peak
+        self._step_growth, self._peak_at_report = peak - (self._peak_at_report or peak), peak
+        if self.slot.borrowed and self.slot.reported_at < 0:
             # Pages that it has written to by now are its own, though its size has not changed.
             with suppress(OSError):
                 self.slot.borrowed = min(self.slot.borrowed, shared_anonymous(os.getpid()))
-        self.slot.reported = True
+        self.slot.reported_at = self.slot.worked(time.monotonic())
         if time.monotonic() - self._counted_at < _COUNT_EVERY_S / 10:
             return
         use = self.count_gpu()
@@ -111,7 +128,18 @@ class Gatekeeper:
             slot.greedy = (frameworks.greedy_allocator(os.environ) or "").encode()[:255]
         return use
 
-    def _keep_counting(self) -> None:
-        while not sys.is_finalizing():
-            time.sleep(_COUNT_EVERY_S)
-            self.count_gpu()
+    def _keep_watch(self) -> None:
+        while self.slot.gate != Gate.EVICTED:
+            time.sleep(_LISTEN_EVERY_S)
+            if sys.is_finalizing():
+                return
+            if time.monotonic() - self._counted_at >= _COUNT_EVERY_S:
+                self.count_gpu()
+        # The agent does this, unless it has died since.
+        last_resort = threading.Timer(2 * UNWIND_WITHIN_S, os._exit, [1])
+        last_resort.daemon = True
+        last_resort.start()
+        with suppress(Exception):
+            self._unwind()
+        time.sleep(_REPLY_S)
+        self.slot.position = Position.UNWOUND

@@ -10,6 +10,7 @@ from tune_headroom.config.sizes import PoolRule
 from tune_headroom.core.holder import Holder
 from tune_headroom.core.readings import PoolReading
 from tune_headroom.node.board import Notice
+from tune_headroom.probes import tmpfs
 from tune_headroom.probes.host import Ceiling, HostProbe
 from tune_headroom.probes.lag import ReleaseLag
 from tune_headroom.probes.outsiders import Outsiders, ancestors
@@ -17,6 +18,7 @@ from tune_headroom.probes.processes import ProcessTrees
 from tune_headroom.units import MiB
 
 _SCAN_EVERY_S = 0.25
+_COUNT_FILES_EVERY_S = 2.0
 _BARE_TEMPLATE = 128 * MiB
 _CAP_STEP = 64 * MiB
 """Each change of the limit is journalled."""
@@ -38,7 +40,9 @@ class Host:
         self._family = {os.getpid()} | (ancestors(driver) if driver else set())
         self._outsiders = Outsiders()
         self._holders: tuple[Holder, ...] = ()
-        self._scanned_at = -math.inf
+        self._tmpfs = tmpfs.folders()
+        self._files = 0
+        self._scanned_at = self._counted_at = -math.inf
 
     def read(
         self,
@@ -55,6 +59,9 @@ class Host:
         if now - self._scanned_at >= _SCAN_EVERY_S:
             self._scanned_at = now
             self._scan(now, {*trees.all_pids(), *shared}, others, whole_machine=whole_machine)
+        if self._tmpfs and now - self._counted_at >= _COUNT_FILES_EVERY_S:
+            user = None if whole_machine else os.getuid()
+            self._counted_at, self._files = now, tmpfs.file_bytes(self._tmpfs, user)
         cap = self._cap(templates)
         staying = ours - trees.exiting()
         room = tightest.free + staying
@@ -76,6 +83,7 @@ class Host:
             reserve,
             cap,
             outsiders=self._holders,
+            files=self._files,
         )
 
     def _cap(self, templates: int) -> int | None:

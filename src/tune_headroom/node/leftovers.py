@@ -7,6 +7,7 @@ import psutil
 from tune_headroom.core.readings import GuardEvent
 from tune_headroom.node import suspension
 from tune_headroom.node.workers import Worker, Workers
+from tune_headroom.probes.processes import Effort
 from tune_headroom.units import format_bytes, format_seconds
 
 IDLE_S = 60.0
@@ -16,7 +17,7 @@ _LOOK_EVERY_S = 1.0
 
 @dataclass
 class _Vigil:
-    activity: float
+    activity: Effort | None
     active_at: float
     asked_at: float | None = None
 
@@ -41,10 +42,10 @@ class Leftovers:
         self._looked_at = now
         self._end_unclaimed(ended)
         orphaned = [worker for worker in ended if not worker.alive]
-        self._vigils = {w.id: self._vigils.get(w.id) or _Vigil(-1.0, now) for w in orphaned}
+        self._vigils = {w.id: self._vigils.get(w.id) or _Vigil(None, now) for w in orphaned}
         events = []
         for worker in orphaned:
-            vigil, activity = self._vigils[worker.id], self._workers.trees.activity(worker.key)
+            vigil, activity = self._vigils[worker.id], self._workers.trees.effort(worker.key)
             processes = self._workers.signalable(worker)
             if activity != vigil.activity:
                 vigil.activity, vigil.active_at = activity, now

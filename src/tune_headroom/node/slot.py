@@ -6,16 +6,11 @@ Each field has one writer.
 
 import ctypes
 import enum
-import getpass
 import mmap
-import os
-import tempfile
 from pathlib import Path
 
-WORKER_VARIABLE = "TUNE_HEADROOM_WORKER"
-"""Names the sweep and worker in an actor's environment, and in that of all that it starts."""
-TEMPLATE = "template"
-"""Stands there for the worker, in what the system shows of a fork's environment."""
+UNWIND_WITHIN_S = 2.0
+"""How long an evicted trial has to clean up. Others may be held meanwhile."""
 
 
 class Position(enum.IntEnum):
@@ -23,12 +18,15 @@ class Position(enum.IntEnum):
     BEFORE_START = 1
     WORKING = 2
     BETWEEN_REPORTS = 3
+    UNWOUND = 4
+    """Its trial was evicted, and has cleaned up after itself."""
 
 
 class Gate(enum.IntEnum):
     CLOSED = 0
     OPEN = 1
     CANCELLED = 2
+    EVICTED = 3
 
 
 class Slot(ctypes.Structure):
@@ -42,7 +40,7 @@ class Slot(ctypes.Structure):
         ("gate_since", ctypes.c_double),
         ("saved_at", ctypes.c_double),  # Working seconds at its last usable checkpoint, or -1.
         ("is_saved", ctypes.c_int64),  # It has done no work since.
-        ("reported", ctypes.c_int64),
+        ("reported_at", ctypes.c_double),  # Working seconds at its latest report, or -1.
         ("pausable", ctypes.c_int64),  # It is expected to have a checkpoint at its next report.
         ("epoch", ctypes.c_int64),  # Raised to have the peaks begin again.
         ("gpu_held", ctypes.c_int64),  # By its frameworks' own count, or -1.
@@ -57,6 +55,7 @@ class Slot(ctypes.Structure):
         ("heartbeat", ctypes.c_double),
         ("suspended_seconds", ctypes.c_double),
         ("host_base", ctypes.c_int64),
+        ("until_eviction", ctypes.c_int64),  # Host bytes left before the guard must end a trial.
         ("borrowed", ctypes.c_int64),  # Pages that it shares with the template it was forked from.
         ("peaks_epoch", ctypes.c_int64),
         ("host_peak", ctypes.c_int64),
@@ -74,7 +73,7 @@ class Slot(ctypes.Structure):
 def open_slot(path: Path, *, create: bool = False) -> Slot:
     """The mapping lasts as long as the slot does."""
     if create:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(exist_ok=True)
         draft = path.with_suffix(".new")
         draft.write_bytes(bytes(ctypes.sizeof(Slot)))
         draft.replace(path)
@@ -82,25 +81,5 @@ def open_slot(path: Path, *, create: bool = False) -> Slot:
         return Slot.from_buffer(mmap.mmap(file.fileno(), ctypes.sizeof(Slot)))
 
 
-def shared_directory() -> Path:
-    """Where this user's sweeps on this machine meet. In memory if possible: disks fill up."""
-    parent = "/dev/shm" if os.access("/dev/shm", os.W_OK) else tempfile.gettempdir()
-    user = os.getuid() if hasattr(os, "getuid") else getpass.getuser()
-    directory = Path(parent, f"tune-headroom-{user}")
-    directory.mkdir(mode=0o700, exist_ok=True)
-    if hasattr(os, "getuid") and directory.lstat().st_uid != user:
-        raise PermissionError(f"{directory} belongs to another user; have it removed")
-    return directory
-
-
-def sweep_directory(sweep: str, node: str) -> Path:
-    return shared_directory() / f"{sweep}-{node[-12:]}"
-
-
 def slot_path(directory: Path, worker: int) -> Path:
     return directory / f"{worker}.slot"
-
-
-def fork_path(directory: Path, worker: int) -> Path:
-    """Holds the pid of a worker that was forked, which is no child of the raylet."""
-    return directory / f"{worker}.fork"

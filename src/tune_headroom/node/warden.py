@@ -5,6 +5,7 @@ import shutil
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 from tune_headroom.config.sizes import PoolRule
 from tune_headroom.core import grants
@@ -14,13 +15,15 @@ from tune_headroom.core.readings import (
     PoolReading,
     WorkerReading,
 )
+from tune_headroom.forking.folders import sweep_directory
 from tune_headroom.node.board import Board, Notice
 from tune_headroom.node.cards import Cards, needed
 from tune_headroom.node.drain import NOTHING_PARKED, Drain
 from tune_headroom.node.enforcer import Enforcer
 from tune_headroom.node.host import Host
 from tune_headroom.node.leftovers import Leftovers
-from tune_headroom.node.slot import Gate, Position, Slot, shared_directory, sweep_directory
+from tune_headroom.node.progress import Progress
+from tune_headroom.node.slot import Gate, Position, Slot
 from tune_headroom.node.workers import Worker, Workers
 from tune_headroom.probes.host import HostProbe
 from tune_headroom.probes.processes import ProcessTrees
@@ -65,12 +68,12 @@ class Warden:
     ) -> None:
         self.orders: Orders | None = None
         self._brief = brief
-        self._directory = sweep_directory(brief.sweep, node)
-        self._workers = Workers(brief.sweep, self._directory, raylet)
+        self._node = node
+        self._workers = Workers(brief.sweep, node, raylet)
         self._host = Host(node, probe, brief.host, brief.driver)
         self._drain = Drain(probe.root)
         self._cards = Cards(node, environ, brief.gpu)
-        self._board = Board(shared_directory(), self._directory.name)
+        self._board = Board(sweep_directory(brief.sweep, node).name)
         self._leftovers = Leftovers(self._workers)
         self._enforcer = Enforcer(self._workers, self._host.id)
         self._pools: list[PoolReading] = []
@@ -97,10 +100,21 @@ class Warden:
         self._last_round = _Round(now, gist, pulse, delay) if settled else None
         return delay
 
+    def stand_down(self) -> None:
+        """For when rounds fail: holds nothing, and lets run whatever the driver says may."""
+        leases = self.orders.leases if self.orders else {}
+        for slot in self._workers.open_slots():
+            if slot.position == Position.BEFORE_START and slot.lease in leases:
+                slot.gate = Gate.OPEN if leases[slot.lease].go else Gate.CLOSED
+                slot.gate_for = slot.lease
+        self._last_round = None
+        self._enforcer.stand_down(time.monotonic())
+
     def _is_settled(self, now: float, orders: Orders) -> bool:
         """Whether anything more to do would show in the machine's memory first."""
         steady = {w.lease for w in self._workers if w.phase in ("gated", "running") and not w.held}
-        return steady >= orders.leases.keys() and not self._is_granting(now, orders)
+        busy = self._is_granting(now, orders) or any(w.killed and w.alive for w in self._workers)
+        return steady >= orders.leases.keys() and not busy
 
     def _round(self, now: float, orders: Orders) -> float:
         self._measure(now, orders)
@@ -141,6 +155,10 @@ class Warden:
         # What one trial has freed must be seen apart from what the next one takes.
         if arrived or self._is_granting(now, orders) or now - self._cards_at >= _CARDS_EVERY_S:
             self._cards_at, cards = now, self._cards.read(now, self._workers)
+        for guest in (worker for worker in self._workers if worker not in slots):
+            # It has no clock of its own, as it is another node's trial or has yet to start.
+            guest.found_at = guest.found_at or now
+            self._note_progress(guest, now - guest.found_at, -1.0)
         for worker, slot in slots.items():
             if worker in arrived:
                 self._receive(worker, slot)
@@ -164,6 +182,7 @@ class Warden:
         slot.host_base = worker.used[self._host.id]
         slot.gate_for = slot.lease
         worker.granted, worker.peak, worker.at_gate = False, {}, dict(worker.used)
+        worker.progress = Progress()
 
     def _follow(self, worker: Worker, slot: Slot, now: float) -> None:
         host = self._host.id
@@ -173,13 +192,20 @@ class Warden:
         worker.lease, worker.base = slot.lease, slot.host_base
         if slot.position != Position.BEFORE_START and not worker.granted:
             # An earlier agent granted it, or none was asked.
-            worker.granted, slot.gate = True, Gate.OPEN
+            worker.granted = True
+            slot.gate = Gate.EVICTED if slot.gate == Gate.EVICTED else Gate.OPEN
+        if worker.granted and worker.ended_at is None and worker.suspended_at is None:
+            self._note_progress(worker, slot.worked(now), slot.reported_at)
         if slot.peaks_epoch != slot.epoch:
             slot.host_peak, slot.gpu_peak, worker.peak = 0, 0, {}
             slot.peaks_epoch = slot.epoch
         elif worker.granted and worker.ended_at is None:
             slot.host_peak = worker.peak[host] = max(slot.host_peak, worker.used[host])
             slot.gpu_peak = max((n for p, n in self._peaks(worker).items() if p != host), default=0)
+
+    def _note_progress(self, worker: Worker, worked: float, reported_at: float) -> None:
+        effort = partial(self._workers.trees.effort, worker.key)
+        worker.progress.note(worked, reported_at, worker.used[self._host.id], effort)
 
     def _peaks(self, worker: Worker) -> dict[str, int]:
         slot, host = worker.slot, self._host.id
@@ -196,7 +222,7 @@ class Warden:
                 self._enforcer.resume(worker, now)
                 worker.held = False
                 # An actor can hear of its lease before the agent does.
-                if worker.slot is not None and worker.lease <= orders.issued:
+                if worker.slot is not None and worker.lease <= orders.issued and not worker.killed:
                     worker.slot.gate = Gate.CANCELLED
             if worker.id in wanted and worker.alive and not worker.killed:
                 worker.ended_at = None
@@ -232,6 +258,8 @@ class Warden:
 
     def _on_its_cards(self, worker: Worker) -> bool:
         assert self.orders is not None and worker.slot is not None
+        if not self._cards.fresh and worker.slot.asked_for_gpu:
+            return False
         if not self._pools[1:] or not worker.slot.asked_for_gpu:
             return True
         planned = self.orders.leases[worker.lease].upfront.keys() - {self._host.id}
@@ -302,6 +330,7 @@ class Warden:
             worker.cards,
             slot.pid if slot else None,
             slot.greedy.decode(errors="ignore") or None if slot else None,
+            worker.progress.idle,
         )
 
     def close(self) -> None:
@@ -313,7 +342,7 @@ class Warden:
         self._board.close()
         self._board.clear_abandoned()
         self._cards.close()
-        shutil.rmtree(self._directory, ignore_errors=True)
+        shutil.rmtree(sweep_directory(self._brief.sweep, self._node), ignore_errors=True)
 
 
 def preview(brief: Brief, node: str, probe: HostProbe) -> NodeReading:

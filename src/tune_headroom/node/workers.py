@@ -8,16 +8,10 @@ from pathlib import Path
 import psutil
 
 from tune_headroom.core.readings import Phase
+from tune_headroom.forking.folders import TEMPLATE, WORKER_VARIABLE, fork_path, sweep_directory
 from tune_headroom.forking.request import FORK_VARIABLE
-from tune_headroom.node.slot import (
-    TEMPLATE,
-    WORKER_VARIABLE,
-    Position,
-    Slot,
-    fork_path,
-    open_slot,
-    slot_path,
-)
+from tune_headroom.node.progress import Progress
+from tune_headroom.node.slot import Position, Slot, open_slot, slot_path
 from tune_headroom.probes.footprint import Footprint, open_gauge, shared_anonymous
 from tune_headroom.probes.processes import ProcessTrees, find_marker
 from tune_headroom.probes.tagged import TaggedWorkers
@@ -47,7 +41,9 @@ class Worker:
     held: bool = False
     suspended_at: float | None = None
     killed: bool = False
+    found_at: float | None = None
     ended_at: float | None = None
+    progress: Progress = field(default_factory=Progress)
 
     @property
     def key(self) -> str:
@@ -66,17 +62,17 @@ class Worker:
         """It runs, but has neither taken memory on the card nor reported."""
         if not self.granted or self.slot is None or card not in (self.cards or ()):
             return False
-        return not self.slot.reported and self.used.get(card, 0) <= self.at_gate.get(card, 0)
+        return self.slot.reported_at < 0 and self.used.get(card, 0) <= self.at_gate.get(card, 0)
 
 
 class Workers:
-    def __init__(self, sweep: str, directory: Path, raylet: int) -> None:
+    def __init__(self, sweep: str, node: str, raylet: int) -> None:
         self.trees = ProcessTrees()
         self.shared: set[int] = set()
         self.templates = Footprint()
-        self._raylet = raylet
         self._prefix = f"{sweep}/"
-        self._directory = directory
+        self._place = (sweep, node)
+        self._directory = directory = sweep_directory(sweep, node)
         self._tagged = TaggedWorkers(
             raylet, WORKER_VARIABLE, passing=FORK_VARIABLE, taking_over=directory.exists()
         )
@@ -94,6 +90,7 @@ class Workers:
         self._unopened |= awaited
         if now - self._searched_at >= (_SEARCH_WHILE_STARTING_S if awaited else _SEARCH_EVERY_S):
             self._searched_at = now
+            self._directory = sweep_directory(*self._place)
             self.shared = set(filter(psutil.pid_exists, self.shared))
             self._search(now)
         self.trees.refresh(now)
@@ -112,11 +109,9 @@ class Workers:
 
     def _disown_shared(self, worker: Worker) -> None:
         """Ray workers that outlive their trial, such as Ray Train's helpers, serve the cluster."""
-        for process in self.trees.members(worker.key):
-            with suppress(psutil.Error):
-                if process.ppid() == self._raylet:
-                    self.trees.detach(worker.key, process.pid)
-                    self.shared.add(process.pid)
+        for process in {*self.trees.members(worker.key)} - {*self.trees.family(worker.key)}:
+            self.trees.detach(worker.key, process.pid)
+            self.shared.add(process.pid)
 
     def _search(self, now: float) -> None:
         newcomers = self._tagged.newcomers(now)
@@ -137,7 +132,7 @@ class Workers:
 
     def _note_template(self, pid: int) -> None:
         """Its forks carry the same tag."""
-        if (gauge := open_gauge(pid)) and gauge.stat.parent == self._raylet:
+        if (gauge := open_gauge(pid)) and not gauge.stat.forked:
             self.templates.add(gauge, related=False)
 
     def _owner(self, pid: int, tag: str) -> int | None:
@@ -160,6 +155,12 @@ class Workers:
                     elif worker := self._adopt(worker_id, pid):
                         self._unopened.add(worker_id)
                         worker.borrowed = shared_anonymous(pid)
+
+    def open_slots(self) -> Iterator[Slot]:
+        """By their files alone, for when nothing else can be read."""
+        for path in sweep_directory(*self._place).glob("*.slot"):
+            with suppress(OSError):
+                yield open_slot(path)
 
     def _open(self, path: Path, worker: Worker | None) -> None:
         slot = open_slot(path)

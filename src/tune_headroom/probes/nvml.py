@@ -61,6 +61,10 @@ class CardProbe:
             self._faults["driver"] = f"GPU memory cannot be read: NVML did not start ({error})."
         self._visible = select(environ.get("CUDA_VISIBLE_DEVICES"), self._boards)
 
+    @property
+    def has_cards(self) -> bool:
+        return bool(self._visible)
+
     def read(self) -> list[CardReading]:
         """The job's cards in Ray's order, less any that cannot be read."""
         readings = []

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -22,6 +23,11 @@ from tune_headroom.probes.footprint import (
 
 MARKER_VARIABLE = "TUNE_HEADROOM_SLOT"
 _SURVEY_SHARE = 0.003
+
+
+class Effort(NamedTuple):
+    cpu_seconds: float
+    io_bytes: int
 
 
 def ancestors(pid: int) -> set[int]:
@@ -216,15 +222,15 @@ class ProcessTrees:
         """Whether every process is gone and has returned its pages."""
         return not self._gauges(key)
 
-    def activity(self, key: str) -> float:
-        """A number that changes whenever the processes use CPU or do I/O."""
-        total = 0.0
+    def effort(self, key: str) -> Effort:
+        """What the processes, and the children that they have waited for, have used so far."""
+        seconds, count = 0.0, 0
         for process in self.members(key):
             with suppress(*UNREADABLE):
-                total += sum(process.cpu_times())
+                seconds += sum(process.cpu_times()[:4])
                 if hasattr(process, "io_counters"):  # Not on macOS.
-                    total += sum(process.io_counters())
-        return total
+                    count += sum(process.io_counters())
+        return Effort(seconds, count)
 
     def _gauges(self, key: str) -> list[Gauge]:
         tree = self._trees.get(key)

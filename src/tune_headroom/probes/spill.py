@@ -22,11 +22,12 @@ def read_spills(folders: list[str], node: str) -> list[Spill]:
             with suppress(FileNotFoundError):
                 size += file.stat().st_size
         if size:
-            spills.append(Spill(folder, size, _is_in_memory(Path(folder).resolve())))
+            spills.append(Spill(folder, size, is_in_memory(folder)))
     return spills
 
 
-def _is_in_memory(folder: Path) -> bool:
+def is_in_memory(name: str) -> bool:
+    folder = Path(name).resolve()
     mounts = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
     kinds = (mounts[place] for place in (folder, *folder.parents) if place in mounts)
     return next(kinds, None) in ("tmpfs", "ramfs")

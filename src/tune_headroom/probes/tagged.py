@@ -24,10 +24,10 @@ class TaggedWorkers:
     def newcomers(self, now: float) -> list[tuple[int, str]]:
         """Each tagged worker once, oldest first."""
         pids = set(psutil.pids())
-        for pid in pids - self._seen:
+        for pid in sorted(pids - self._seen):
             with suppress(psutil.Error):
                 process = psutil.Process(pid)
-                if process.ppid() == self._raylet:
+                if process.ppid() == self._raylet or self._is_launcher(process.ppid()):
                     self._unsure[pid] = (process, now)
                 elif self._taking_over and not self._seen:
                     self._unsure[pid] = (process, now - _TAGGED_WITHIN_S)
@@ -42,3 +42,9 @@ class TaggedWorkers:
                     continue
             del self._unsure[pid]
         return [(pid, tag) for _, pid, tag in sorted(found)]
+
+    def _is_launcher(self, pid: int) -> bool:
+        """One such as `uv run` stays as the worker's parent, and keeps the variable `passing`."""
+        with suppress(KeyError, psutil.Error):
+            return self._passing in self._unsure[pid][0].environ()
+        return False

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from functools import partial
 
 from tune_headroom.core.decisions import Decision
+from tune_headroom.core.evidence import Fate
 from tune_headroom.core.knowledge import Lesson
 from tune_headroom.core.ledger import Demand, Lease, Record
 from tune_headroom.core.oom import OutOfMemory
 from tune_headroom.core.planner import Planner
 from tune_headroom.core.policy import Policy
 from tune_headroom.core.readings import Kind, NodeReading, Orders
-from tune_headroom.core.recovery import Fate
 from tune_headroom.sim.actor import Actor, Attempt
 from tune_headroom.sim.agent import Agent
 from tune_headroom.sim.clock import Alarm, Clock
@@ -264,7 +264,7 @@ class Headroom(Driver):
         self._end(lease, complete=False, failed=True)
         if verdict is not None:
             self.log.append((self.clock.now, verdict))
-        if verdict is not None and verdict.action == "too_large":
+        if verdict is not None and verdict.action in ("too_large", "crowded_out"):
             self._give_up(verdict.trial)
         else:
             self._enqueue(actor.attempt.job)

@@ -15,6 +15,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tune_headroom.core.ledger import Demand, covers
 from tune_headroom.core.readings import NodeReading, Orders
+from tune_headroom.explain.narrator import Narrator
+from tune_headroom.faults import describe
 from tune_headroom.node.agent import HeadroomAgent, NodeSetup
 from tune_headroom.node.warden import Brief, preview
 from tune_headroom.probes.host import HostProbe, RayMonitor
@@ -58,7 +60,10 @@ class Post:
 
 
 class Fleet:
-    def __init__(self, brief: Brief, system_config: Mapping[str, object]) -> None:
+    def __init__(
+        self, brief: Brief, system_config: Mapping[str, object], narrator: Narrator
+    ) -> None:
+        self._narrator = narrator
         self.posts: dict[str, Post] = {}
         self._brief = brief
         self.system_config = system_config
@@ -205,6 +210,11 @@ class Fleet:
             if "MemoryError" not in str(error):
                 message = f"tune-headroom's agent could not start on node {post.name}: {error}"
                 raise HeadroomError(message) from error
+        if not isinstance(error, RayActorError | ActorUnschedulableError):
+            self._narrator.once(
+                f"agent: {describe(error)[:40]}",
+                f"the agent on node {post.name} failed ({describe(error)}), and is started again.",
+            )
 
     def broadcast(self, orders: Orders) -> None:
         for post in self.posts.values():

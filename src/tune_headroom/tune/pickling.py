@@ -15,11 +15,11 @@ from tune_headroom.tune.source import ConfigSource
 FORMAT = 1
 
 
-def check_format(found: int, what: str) -> None:
-    if found > FORMAT:
+def check_format(found: int, what: str, newest: int) -> None:
+    if found > newest:
         raise HeadroomError(
             f"{what} was saved by a newer tune-headroom, in format {found}; this release reads "
-            f"up to format {FORMAT}. Upgrade tune-headroom to restore this experiment."
+            f"up to format {newest}. Upgrade tune-headroom to restore this experiment."
         )
 
 
@@ -35,7 +35,7 @@ def packed(attributes: dict[str, Any]) -> dict[str, Any]:
 
 
 def unpacked(state: dict[str, Any], what: str) -> dict[str, Any]:
-    check_format(state["format"], what)
+    check_format(state["format"], what, FORMAT)
     source = ConfigSource(state["settings"])
     source.path = state["path"]
     return {**state["attributes"], "config_source": source}

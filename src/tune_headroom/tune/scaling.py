@@ -15,6 +15,7 @@ from ray.util.placement_group import PlacementGroup, placement_group, remove_pla
 from tune_headroom.config.sizes import PoolRule
 from tune_headroom.core.ledger import Node, Ticket, covers
 from tune_headroom.core.planner import Planner
+from tune_headroom.core.pool import LARGER
 from tune_headroom.probes.autoscaler import NodeType, node_types
 from tune_headroom.tune.fleet import Fleet
 from tune_headroom.tune.internals import cluster
@@ -27,6 +28,8 @@ _STUCK_S = 10.0
 _AGENT_STARTS_WITHIN_S = 30.0
 _IDLE_S = 10.0
 _LARGER = 1.1
+_TRIES = 3
+"""The head may lack our package for good, or fail to answer just once."""
 
 
 class Autoscaler:
@@ -37,6 +40,7 @@ class Autoscaler:
         self.types: list[NodeType] | None = None
         """None where the autoscaler does not show them, as on KubeRay."""
         self._answer: Any = None
+        self._failures = 0
 
     def find(self) -> None:
         """Never waits, so call it until `present` is known."""
@@ -50,7 +54,9 @@ class Autoscaler:
             elif ray.wait([self._answer], timeout=0)[0]:
                 self._learn(ray.get(self._answer))
         except (RayError, OSError):
-            self._learn(None)
+            self._answer, self._failures = None, self._failures + 1
+            if self._failures >= _TRIES:
+                self._learn(None)
 
     def _ask_head(self) -> None:
         context = ray.get_runtime_context()
@@ -130,7 +136,7 @@ class Scaling:
 
     def _could_hold(self, node: Node, ticket: Ticket) -> bool:
         """The planner tries even a trial that seems too large, where there is nowhere larger."""
-        is_largest = self._planner.largest()["host"] <= 1.05 * node.host.capacity
+        is_largest = self._planner.largest()["host"] <= LARGER * node.host.capacity
         fits = is_largest or self._need(ticket) <= node.host.capacity - node.host.reserve
         return fits and node.could_run(ticket.demand)
 

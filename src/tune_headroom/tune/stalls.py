@@ -4,8 +4,10 @@ import math
 from collections.abc import Callable
 
 from tune_headroom.core.decisions import Decision
+from tune_headroom.core.ledger import Lease
 from tune_headroom.core.planner import Planner
-from tune_headroom.explain.narrator import Narrator
+from tune_headroom.core.pool import LARGER
+from tune_headroom.explain.narrator import Narrator, count
 from tune_headroom.tune.driver import Driver
 from tune_headroom.tune.errors import StalledError
 from tune_headroom.tune.internals import cluster
@@ -21,6 +23,11 @@ _RAY_S = 10.0
 _UNEXPLAINED_S = 25.0
 _DIAGNOSE_EVERY_S = 5.0
 _REPEAT_S = 600.0
+_STILL_S = 1.0
+_STILL_RUNNING_S = 30.0
+"""Longer again, since a healthy trial may rest a while."""
+_STARTS_WITHIN_S = 30.0
+_MOST_NAMED = 3
 
 
 class Stalls:
@@ -46,22 +53,29 @@ class Stalls:
         self._since: float | None = None
         self._diagnosed_at = self._told_at = -math.inf
 
-    def moved(self) -> None:
-        """A trial has run, if only between two looks."""
-        self._since, self._told_at, self.reason = None, -math.inf, ""
+    def moved(self, now: float) -> None:
+        """A trial has reported or worked, or nothing waits."""
+        self._since, self._told_at, self.reason = now, -math.inf, ""
 
     def look(self, now: float) -> None:
         planner, unplaced = self._planner, self._insides.unplaced()
-        if any(lease.go and lease.ticket.trial not in unplaced for lease in planner.leases()):
-            return self.moved()
-        waiting = [*unplaced, *planner.waiting()]
-        if not waiting or (unplaced and self._insides.actors_are_stopping):
-            return self.moved()
+        running = [a for a in planner.leases() if a.go and a.ticket.trial not in unplaced]
+        waiting = [*unplaced, *planner.waiting(), *(a.ticket.trial for a in running if a.held)]
+        # A trial may also be waiting for a lock that one of our remedies has left taken.
+        at_stake = waiting or (
+            running and (self._insides.undrawn or planner.remedied_at > -math.inf)
+        )
+        working = any(_idle(lease, planner, now) < _STILL_S for lease in running if not lease.held)
+        if working or not at_stake or (unplaced and self._insides.actors_are_stopping):
+            return self.moved(now)
         self._since = now if self._since is None else self._since
         seconds = now - self._since
         overdue = seconds >= self._timeout
-        if not overdue and (seconds < _MEMORY_S or now - self._diagnosed_at < _DIAGNOSE_EVERY_S):
+        patience = _STILL_RUNNING_S if running else _MEMORY_S
+        if not overdue and (seconds < patience or now - self._diagnosed_at < _DIAGNOSE_EVERY_S):
             return None
+        if running:
+            return self._tell_of_standstill(running, waiting, now, overdue=overdue)
         self._diagnosed_at = now
         due = overdue or now - self._told_at >= _REPEAT_S
         trial, cause = self._diagnose(waiting, math.inf if overdue else seconds, in_full=due)
@@ -76,6 +90,24 @@ class Stalls:
         if cause.final or overdue:
             raise StalledError(message if cause.final else f"wait_timeout has passed: {message}")
         return None
+
+    def _tell_of_standstill(
+        self, running: list[Lease], waiting: list[str], now: float, *, overdue: bool
+    ) -> None:
+        if not overdue and now - self._told_at < _REPEAT_S:
+            return
+        names = [self._narrator.names.get(a.ticket.trial, a.ticket.trial) for a in running]
+        more = f" and {len(names) - _MOST_NAMED} more" if names[_MOST_NAMED:] else ""
+        behind = f" Waiting behind: {count(len(waiting), 'trial')}." if waiting else ""
+        self.reason = (
+            f"No report and no work from {', '.join(names[:_MOST_NAMED])}{more}.{behind} "
+            "Look for a lock, a queue or a server that a trial waits for."
+        )
+        message = f"nothing has run for {format_seconds(now - (self._since or now))}. {self.reason}"
+        self._told_at = now
+        self._narrator.note("stall", message)
+        if overdue:
+            raise StalledError(f"wait_timeout has passed: {message}")
 
     def _diagnose(
         self, waiting: list[str], seconds: float, *, in_full: bool
@@ -110,7 +142,7 @@ class Stalls:
             return Cause(reason, final)
         if in_full and (store := self._store(node_id)):
             reason += f". {store[:-1]}"
-        if planner.largest()["host"] > 1.05 * node.host.capacity and self._autoscaler.present:
+        if planner.largest()["host"] > LARGER * node.host.capacity and self._autoscaler.present:
             reason += ". The autoscaler has been asked for a node"
         return Cause(reason)
 
@@ -131,3 +163,11 @@ class Stalls:
         if impossible and not (cluster.is_embedded() or self._autoscaler.present):
             return Cause(f"{cause.reason}. It waits in case such a node joins")
         return cause
+
+
+def _idle(lease: Lease, planner: Planner, now: float) -> float:
+    """A trial works if any part of it does, on any node."""
+    if lease.phase != "running":
+        return now - lease.created_at - _STARTS_WITHIN_S
+    parts = (node.workers.get(lease.worker) for node in planner.nodes.values())
+    return min((part.idle for part in parts if part is not None), default=0.0)

@@ -5,7 +5,7 @@ import os
 import time
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any, TypeVar
 
@@ -15,21 +15,23 @@ from ray.tune.schedulers import TrialScheduler
 
 from tune_headroom.config import HeadroomConfig
 from tune_headroom.core.decisions import Decision
+from tune_headroom.core.evidence import Fate
 from tune_headroom.core.ledger import Lease, Record
-from tune_headroom.core.oom import OutOfMemory
 from tune_headroom.core.planner import Planner
 from tune_headroom.core.readings import KINDS, Kind, NodeReading, Orders
-from tune_headroom.core.recovery import Fate
 from tune_headroom.estimate import flatten
 from tune_headroom.explain import journal, recorder
 from tune_headroom.explain.narrator import Narrator, count
 from tune_headroom.explain.recorder import Recorder
+from tune_headroom.faults import describe
 from tune_headroom.forking import request as forking
-from tune_headroom.node.slot import WORKER_VARIABLE
+from tune_headroom.forking.folders import WORKER_VARIABLE
 from tune_headroom.node.warden import Brief
 from tune_headroom.probes.frameworks import sharing_environment
+from tune_headroom.tune import failures
+from tune_headroom.tune.containment import Faults
 from tune_headroom.tune.fleet import Fleet, Post
-from tune_headroom.tune.internals import libraries, support
+from tune_headroom.tune.internals import cluster, libraries, support
 from tune_headroom.tune.internals.actors import Request
 from tune_headroom.tune.internals.insides import Insides
 from tune_headroom.tune.watch import Watch
@@ -69,10 +71,12 @@ class Sweep:
         self.recorder = Recorder(book, self._began, mode=config.mode, restored=setting.restored)
         self.narrator = Narrator(book, enforce=self.enforce)
         brief = Brief(self.id, config.host.rule, config.gpu.rule, self.enforce)
-        self.fleet = Fleet(brief, setting.system_config)
-        self.watch = Watch(self.planner, self.fleet, self.narrator, config, insides)
+        self.faults = Faults(self.narrator)
+        self.fleet = Fleet(brief, setting.system_config, self.narrator)
+        self.watch = Watch(self.planner, self.fleet, self.narrator, self.faults, config, insides)
         self._forks = self.enforce and config.fork and support.ray_forks()
         self._job = dict(ray.get_runtime_context().runtime_env)
+        self._folders = forking.job_folders(cluster.job_path()) if self._forks else []
         self._changed: set[str] = set()
         self._woke_at = -math.inf
         self._urgent = True
@@ -94,11 +98,8 @@ class Sweep:
             if self.planner.cautious:
                 raise
             self.planner.cautious = True
-            self.narrator.note(
-                "fault",
-                f"estimating sizes failed ({error!r}), which is a bug in tune-headroom. "
-                "From here on one trial runs on each node at a time.",
-            )
+            then = "From here on one trial runs on each node at a time."
+            self.faults.note("planning by sizes", error, then)
             return action()
 
     # The loop
@@ -115,20 +116,27 @@ class Sweep:
             return []
         self._note_time(now)
         self._ticked_at, self._urgent = now, False
+        decisions: list[Decision] = []
+        with self.faults.contained("reading the nodes"):
+            self._read_nodes(now)
+        with self.faults.contained("planning"):
+            decisions = self._safely(lambda: self.planner.plan(now))
+        for decision in decisions:
+            self._tell(decision)
+        self.narrator.running(sum(lease.phase == "running" for lease in self.planner.leases()))
+        self._busy = not self.planner.nodes or self.planner.in_flux(now)
+        with self.faults.contained("sending orders to the nodes"):
+            self.fleet.send(now, self.planner.orders, changed=self._changed, busy=self._busy)
+        self.watch.look(now)
+        return [decision for decision in decisions if decision.action in _CARRIED_OUT]
+
+    def _read_nodes(self, now: float) -> None:
         for node in self.fleet.follow_nodes(now):
             self.planner.lose_node(node, now)
         for post, reading in self.fleet.preview():
             self.planner.read(post.node, post.resources, reading, now)
         for post, reading in self.fleet.collect(now):
             self._read(post, reading, now)
-        decisions = self._safely(lambda: self.planner.plan(now))
-        for decision in decisions:
-            self._tell(decision)
-        self.narrator.running(sum(lease.phase == "running" for lease in self.planner.leases()))
-        self._busy = not self.planner.nodes or self.planner.in_flux(now)
-        self.fleet.send(now, self.planner.orders, changed=self._changed, busy=self._busy)
-        self.watch.look(now)
-        return [decision for decision in decisions if decision.action in _CARRIED_OUT]
 
     def _note_time(self, now: float) -> None:
         if now - self._ticked_at > _STALL_S:
@@ -152,9 +160,13 @@ class Sweep:
             import_module("scipy.special")
 
     def _tell(self, decision: Decision) -> None:
-        lease, more = self.lease(decision.trial), {}
-        if lease is not None:
+        if (lease := self.lease(decision.trial)) is not None:
             self._changed.add(lease.node.id)
+        with self.faults.contained("recording a decision"):
+            self._record(decision, lease)
+
+    def _record(self, decision: Decision, lease: Lease | None) -> None:
+        more = {}
         if decision.action == "admit" and lease is not None and not self.planner.cautious:
             kind = next(pool.kind for pool in lease.pools if pool.id == decision.pool)
             size = self.planner.knowledge.sizers[kind].size(lease.ticket)
@@ -193,6 +205,7 @@ class Sweep:
                 hints=hints,
                 record=record,
                 iteration=iteration,
+                identity=repr(trial.evaluated_params),
             )
         )
         self._urgent = True
@@ -215,7 +228,8 @@ class Sweep:
         variables = self._sharing_variables(lease.ticket.demand.gpus, post)
         if self._forks and post and (hook := post.setup.fork_hook):
             libraries = () if forking.has_accelerators(post.resources) else libraries
-            variables = variables | forking.variables(hook, post.node, cpus, libraries, self._job)
+            request = forking.variables(hook, post.node, cpus, libraries, self._folders, self._job)
+            variables = variables | request
         return {WORKER_VARIABLE: f"{self.id}/{lease.worker}", **variables}
 
     def _sharing_variables(self, gpus: float, post: Post | None) -> dict[str, str]:
@@ -242,6 +256,7 @@ class Sweep:
             peaks: dict[Kind, int] = {"host": figures["host_peak"], "gpu": figures["gpu_peak"]}
             worked, now = figures.pop("worked_s"), time.monotonic()
             self.planner.progressed(lease, worked, peaks, now, is_report=is_report)
+            self.watch.stalls.moved(now)
             figures["waited_s"] = round(lease.ticket.waited, 3)
             # Every figure costs each of Tune's loggers time at every report.
             if not self.uses_gpu(trial):
@@ -264,31 +279,41 @@ class Sweep:
     def was_cut_short(self, trial: str) -> bool:
         return trial in self._cut_short
 
-    def started_over(self, trial: str, reports: int) -> None:
-        self.planner.tickets[trial].iteration = 0
-        if reports:
-            self.narrator.started_over(trial, reports)
+    def took_up(self, trial: str, kept: int, repeated: int, *, savable: bool) -> None:
+        """A trial that runs again has shown how many of its earlier reports stand."""
+        self.planner.tickets[trial].iteration = kept
+        if repeated and not kept and not savable:
+            self.narrator.started_over(trial, repeated)
 
-    def judge(self, trial: str, error: OutOfMemory | None, *, died: bool) -> Decision | None:
+    def judge(self, trial: str, exception: Exception) -> Decision | None:
         """None leaves the failure to Tune. Otherwise the trial's lease has been ended."""
         lease = self.lease(trial)
-        if lease is None or not self.enforce or (error is None and not died):
+        if lease is None or not self.enforce:
             return None
+        error = failures.memory_failure(exception, used_gpu=self.uses_gpu(trial))
+        died = failures.vanished(exception)
         asked_at = time.monotonic()
-        for post, reading in self.fleet.ask_now(lease.node.id, self.planner.orders(lease.node.id)):
-            self._read(post, reading, time.monotonic())
+        with self.faults.contained("reading the nodes"):
+            orders = self.planner.orders(lease.node.id)
+            for post, reading in self.fleet.ask_now(lease.node.id, orders):
+                self._read(post, reading, time.monotonic())
         fate: Fate = "vanished" if died else "raised"
         if died and not self.fleet.answers(lease.node.id, asked_at):
             self._note_time(asked_at)
             fate = "unseen" if self._woke_at > lease.node.read_at else "node lost"
         verdict = self.planner.judge(lease, error, fate=fate, now=time.monotonic())
-        if verdict is not None:
-            self.end(trial, "paused" if lease.paused else "memory")
-            self._tell(verdict)
-            if verdict.action == "requeue":
-                self.narrator.requeued(lease, verdict)
-            else:
-                self.watch.too_large(lease)
+        if verdict is None:
+            return None
+        outcome = "paused" if lease.paused else "memory"
+        if verdict.action == "rerun":
+            outcome = "disturbed"
+            verdict = replace(verdict, reason=f"{verdict.reason} ({describe(exception)})")
+        self.end(trial, outcome)
+        self._tell(verdict)
+        if verdict.action in ("requeue", "rerun"):
+            self.narrator.requeued(lease, verdict)
+        else:
+            self.watch.too_large(lease)
         return verdict
 
     def end(self, trial: str, outcome: str) -> Lease | None:
@@ -298,14 +323,13 @@ class Sweep:
         self._cut_short.discard(trial)
         self._scores.pop(trial, None)
         if lease is not None:
-            complete, failed = outcome == "complete", outcome in ("memory", "error")
+            complete, failed = outcome == "complete", outcome in ("memory", "disturbed", "error")
             self.planner.end(lease, time.monotonic())
-            lesson = self._safely(
-                lambda: self.planner.conclude(lease, complete=complete, failed=failed)
-            )
-            self.recorder.ended(lease, outcome, lesson)
-            if lease.reports:
-                self.watch.stalls.moved()
+            with self.faults.contained("learning from an attempt"):
+                lesson = self._safely(
+                    lambda: self.planner.conclude(lease, complete=complete, failed=failed)
+                )
+                self.recorder.ended(lease, outcome, lesson)
             self._changed.add(lease.node.id)
             self._urgent = True
         return lease
@@ -330,7 +354,7 @@ class Sweep:
         trial, decision = min(self.too_large.items(), key=lambda item: item[1].action == "decline")
         return (
             f"No trial could run: {count(len(self.too_large), 'trial')} of "
-            f"{len(self.too_large)} were too large. {self.narrator.names[trial]}: "
+            f"{len(self.too_large)} did not fit. {self.narrator.names[trial]}: "
             f"{decision.reason}."
         )
 

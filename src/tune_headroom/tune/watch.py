@@ -20,8 +20,8 @@ from tune_headroom.explain.leaks import on_leak
 from tune_headroom.explain.narrator import Narrator, count
 from tune_headroom.explain.terminal import plain
 from tune_headroom.tune import shipping
+from tune_headroom.tune.containment import Faults
 from tune_headroom.tune.driver import Driver
-from tune_headroom.tune.errors import HeadroomError
 from tune_headroom.tune.fleet import Fleet, Post
 from tune_headroom.tune.gauges import Gauges
 from tune_headroom.tune.internals.insides import Insides
@@ -44,6 +44,7 @@ class Watch:
         planner: Planner,
         fleet: Fleet,
         narrator: Narrator,
+        faults: Faults,
         config: HeadroomConfig,
         insides: Insides,
     ) -> None:
@@ -52,6 +53,7 @@ class Watch:
         self._planner = planner
         self._fleet = fleet
         self._narrator = narrator
+        self._faults = faults
         self._insides = insides
         self._driver = Driver(insides)
         self._scaling = Scaling(planner, fleet, insides, config.host.rule)
@@ -68,7 +70,6 @@ class Watch:
         self._began: float | None = None
         self._looked_at = self._surveyed_at = self._stores_read_at = -math.inf
         self._silent: set[str] = set()
-        self._broken: set[str] = set()
 
     def look(self, now: float) -> None:
         if self._began is None:
@@ -87,20 +88,9 @@ class Watch:
             self._try(now, self._check_stores)
 
     def _try(self, now: float, *checks: Callable[[float], None]) -> None:
-        """A check that fails is dropped, and the sweep goes on."""
         for check in checks:
-            if check.__qualname__ not in self._broken:
-                try:
-                    check(now)
-                except HeadroomError:
-                    raise
-                except Exception as error:
-                    self._broken.add(check.__qualname__)
-                    self._narrator.note(
-                        "diagnosis-fault",
-                        f"{check.__qualname__} failed ({error!r}), which is a bug in "
-                        "tune-headroom. The sweep goes on without it.",
-                    )
+            with self._faults.contained(check.__qualname__):
+                check(now)
 
     def _once(self, code: str, message: str | None) -> None:
         if message:

@@ -161,7 +161,7 @@ function timeline(trial) {
     return node;
   };
   const cause = (time) => trial.events.findLast((event) => event[0] <= time)?.[2] ?? "";
-  const blows = trial.events.filter(([, action]) => ["requeue", "too_large", "decline"].includes(action));
+  const blows = trial.events.filter(([, action]) => ["requeue", "rerun", "too_large", "crowded_out", "decline"].includes(action));
   return element("div", { className: "bar" }, [
     ...trial.spans.map(([state, start, end]) => piece(state, `${seconds(end - start)}, ${cause(start)}`, start, end)),
     ...blows.map(([time, , text]) => piece("mark", text, time)),

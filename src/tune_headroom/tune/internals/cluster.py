@@ -36,6 +36,12 @@ def is_embedded() -> bool:
     return node is not None and bool(node.head)
 
 
+def job_path() -> list[str]:
+    """The folders that Ray puts first on the path of each of this job's workers."""
+    this: Any = worker.global_worker
+    return list(this.core_worker.get_job_config().py_driver_sys_path)
+
+
 def has_heard_from_autoscaler() -> bool:
     return _internal_kv_get(b"AutoscalerMetricsAddress") is not None
 

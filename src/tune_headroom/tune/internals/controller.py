@@ -7,23 +7,23 @@ controller that we were passed to.
 import os
 from typing import Any
 
-from ray.air.constants import TRAINING_ITERATION
 from ray.tune.execution.tune_controller import TuneController
 from ray.tune.experiment import Trial
 from ray.tune.result import DONE, RESULT_DUPLICATE
 from ray.tune.schedulers import TrialScheduler
 
 from tune_headroom.core.decisions import Decision
-from tune_headroom.tune import failures
 from tune_headroom.tune.errors import HeadroomError, NothingFitsError
-from tune_headroom.tune.internals import feedback, libraries, results
+from tune_headroom.tune.internals import feedback, libraries, logs, reopening, replays, results
 from tune_headroom.tune.internals.actors import ActorManager, Request
 from tune_headroom.tune.internals.insides import Insides
 from tune_headroom.tune.internals.launcher import Launcher
 from tune_headroom.tune.internals.memo import Memo
+from tune_headroom.tune.internals.replays import Replays
 from tune_headroom.tune.internals.restore import Restore, save_scheduler
+from tune_headroom.tune.internals.revivals import Revivals
 from tune_headroom.tune.internals.support import searcher_chain, system_config
-from tune_headroom.tune.internals.trainable import RESULT_KEY, SAVE_ME
+from tune_headroom.tune.internals.trainable import SAVE_ME, Origin, figures_key
 from tune_headroom.tune.scheduler import MemoryAwareScheduler
 from tune_headroom.tune.source import ConfigSource, agree
 from tune_headroom.tune.sweep import Setting, Sweep
@@ -54,7 +54,8 @@ class _State:
         self.closing = False
         self.recovered_from: Exception | None = None
         self.draws_freely = libraries.draws_as_tune_does(controller)
-        self.restore = Restore(controller, sweep)
+        self.replays = Replays(controller)
+        self.revivals = Revivals(controller, sweep)
 
 
 class HeadroomController(TuneController):
@@ -75,11 +76,11 @@ class HeadroomController(TuneController):
         self._headroom = state
         self._scheduler_alg.follow(state.sweep)  # type: ignore[attr-defined]
         if self._resumed:
-            state.restore.take_up()
+            Restore(self, state.sweep, state.revivals).take_up()
         return state
 
     def is_finished(self) -> bool:
-        may_revive = self._resumed and self._state.restore.stopped
+        may_revive = (self._resumed or self._headroom) and self._state.revivals.are_awaited
         return not may_revive and bool(super().is_finished())
 
     def save_to_dir(self) -> None:
@@ -102,7 +103,8 @@ class HeadroomController(TuneController):
         try:
             super().step()
             sweep = self._state.sweep
-            if 0 < len(self._trials) == len(sweep.too_large) and self.is_finished():
+            unfit = 0 < len(self._trials) == len(sweep.too_large) and self.is_finished()
+            if unfit and all(results.last_iteration(trial) is None for trial in self._trials):
                 raise NothingFitsError(sweep.why_nothing_fits())
         except HeadroomError:
             self.checkpoint(force=True, wait=True)
@@ -111,6 +113,7 @@ class HeadroomController(TuneController):
             # Tune cleans up after errors only.
             if self._headroom is not None:
                 self._headroom.launcher.close()
+                self._headroom.replays.logs.close()
                 self._headroom.sweep.close()
             raise
 
@@ -127,6 +130,7 @@ class HeadroomController(TuneController):
         finally:
             for trial in state.stopped:
                 state.sweep.forget(trial.trial_id, trial.status)
+            state.replays.logs.close()
             state.sweep.close()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -158,7 +162,7 @@ class HeadroomController(TuneController):
         return super()._update_trial_queue(blocking=False)
 
     def _maybe_add_actors(self) -> None:
-        self._state.restore.review_stopped()
+        self._state.revivals.review()
         libraries.release_paused(self)
         chosen = self._scheduler_alg.choose_trial_to_run(self._wrapped())
         if chosen is not None and chosen.status == Trial.PAUSED:
@@ -185,7 +189,7 @@ class HeadroomController(TuneController):
                     trial,
                     Request.of(trial),
                     self._memo(trial).record,
-                    results.saved_iteration(trial),
+                    results.saved_iteration(trial) or 0,
                 )
         for decision in state.sweep.tick():
             self._carry_out(decision)
@@ -197,11 +201,15 @@ class HeadroomController(TuneController):
             return
         trial = self._state.trials[decision.trial]
         if decision.action == "start":
-            launcher.start(trial, self._memo(trial))
+            try:
+                launcher.start(trial, self._memo(trial))
+            except Exception as error:
+                self._state.sweep.faults.note("starting an actor", error)
+                self.withdraw(trial)
         elif decision.action == "withdraw":
             self.withdraw(trial)
         elif decision.action == "decline":
-            self._stop_too_large(trial, decision, None)
+            self._stop_unfit(trial, decision, None)
 
     def withdraw(self, trial: Trial) -> None:
         """Sends a trial that has not begun back to the queue."""
@@ -236,7 +244,11 @@ class HeadroomController(TuneController):
             self._state.launcher.kill_actor(tracked_actor)
 
     def _actor_started(self, tracked_actor: Any, log: str = "STARTED") -> None:
-        with self._state.launcher.introducing(self._actor_to_trial[tracked_actor]):
+        state, trial = self._state, self._actor_to_trial[tracked_actor]
+        state.replays.forget(trial)
+        with state.sweep.faults.contained("fetching a trial's logs"):
+            state.replays.logs.before_start(trial)
+        with state.launcher.introducing(trial):
             super()._actor_started(tracked_actor, log)
 
     def _schedule_trial_task(
@@ -255,8 +267,11 @@ class HeadroomController(TuneController):
             # Tune calls it TERMINATED, though a restore will run it again.
             outcome = "interrupted"
         state.launcher.ending(trial, state.sweep.end(trial.trial_id, outcome))
-        if complete and self._memo(trial).stale_checkpoints:
-            results.forget_checkpoints(trial)
+        state.replays.forget(trial)
+        memo = self._memo(trial)
+        if outcome != "interrupted" and (memo.sent_back or not memo.settled):
+            memo.settled, memo.sent_back, memo.seen, memo.stop_at_seen = True, False, None, False
+            memo.save(trial)
         super()._schedule_trial_stop(trial, exception)
         self._resetting_trials.discard(trial)
         if outcome != "interrupted":
@@ -271,54 +286,55 @@ class HeadroomController(TuneController):
             self._schedule_trial_save(trial)
             return None
         returned = RESULT_DUPLICATE in result
-        figures = result.get(RESULT_KEY)
-        if figures is not None:
+        if (figures := result.get(figures_key(result))) is not None:
+            origin = figures.pop("origin", None)
             state.sweep.reported(trial.trial_id, figures, is_report=not returned)
-            if returned and results.last_iteration(trial):
-                trial.run_metadata.last_result[RESULT_KEY] = figures
-        if memo.seen is not None:
-            self._follow_replay(trial, memo, result)
-        if results.is_replay(memo, result):
-            return results.process_replayed(self, trial, memo, result)
-        decision: str | None = super()._process_trial_result(trial, result)
+            if origin is not None and not memo.settled:
+                self._take_up(trial, memo, result, Origin(**origin))
+            if returned and results.last_iteration(trial) is not None:
+                results.figures_of(trial).update(figures)
+        state.replays.renumber(trial, result)
+        decision: str | None
+        if replays.is_repeat(memo, result):
+            decision = state.replays.process_repeat(trial, memo, result)
+        else:
+            if memo.seen is not None:
+                memo.seen = None
+                memo.save(trial)
+            decision = super()._process_trial_result(trial, result)
         if (returned or result.get(DONE)) and not state.sweep.was_cut_short(trial.trial_id):
             state.completing.add(trial.trial_id)
         return decision
 
-    def _follow_replay(self, trial: Trial, memo: Memo, result: dict[str, Any]) -> None:
-        if RESULT_DUPLICATE in result:
-            last = trial.run_metadata.last_result.get(RESULT_KEY, {})
-            if last.get("attempt") == memo.attempt and memo.seen:
-                results.log_last_result(self, trial)
-        elif result.get("iterations_since_restore") == 1 and result[TRAINING_ITERATION] == 1:
-            results.forget_metrics(trial)
-            memo.stale_checkpoints = trial.has_checkpoint()
-            self._state.sweep.started_over(trial.trial_id, memo.seen or 0)
-        if not results.is_replay(memo, result):
-            memo.seen = None
+    def _take_up(self, trial: Trial, memo: Memo, first: dict[str, Any], origin: Origin) -> None:
+        sweep, seen, memo.seen = self._state.sweep, memo.seen, None
+        with sweep.faults.contained("matching a restarted trial with its logs"):
+            proof = self._state.replays.take_up(trial, memo, first, origin)
+            if proof is not None:
+                memo.seen = seen
+                sweep.took_up(trial.trial_id, *proof, savable=origin.savable)
+        memo.seen = seen if memo.stop_at_seen else memo.seen
+        memo.settled = True
         memo.save(trial)
 
     def _process_trial_save(self, trial: Trial, checkpoint_value: Any) -> None:
-        memo = self._memo(trial)
-        if memo.stale_checkpoints and checkpoint_value.checkpoint:
-            results.forget_checkpoints(trial)
-            memo.stale_checkpoints = False
-            memo.save(trial)
+        figures = checkpoint_value.metrics.get(figures_key(checkpoint_value.metrics), {})
+        figures.pop("origin", None)
+        self._state.replays.renumber(trial, checkpoint_value.metrics)
         super()._process_trial_save(trial, checkpoint_value)
+        replays.trim_checkpoints(trial, self._memo(trial))
 
     # Recovery
 
     def _trial_task_failure(self, trial: Trial, exception: Exception) -> None:
-        state = self._state
+        state, memo = self._state, self._memo(trial)
         if exception is state.recovered_from:
             return  # A death during `reset` is reported twice.
         lease = state.sweep.lease(trial.trial_id)
-        verdict = state.sweep.judge(
-            trial.trial_id,
-            failures.memory_failure(exception, used_gpu=state.sweep.uses_gpu(trial.trial_id)),
-            died=failures.vanished(exception),
-        )
+        verdict = state.sweep.judge(trial.trial_id, exception)
         if verdict is None:
+            memo.searchers_notes = reopening.notes_on(self._search_alg, trial.trial_id, memo)
+            memo.save(trial)
             super()._trial_task_failure(trial, exception)
             return
         state.recovered_from = exception
@@ -327,30 +343,37 @@ class HeadroomController(TuneController):
         decided = self._cached_trial_decisions.pop(trial.trial_id, None)
         decided = self._queued_trial_decisions.pop(trial.trial_id, decided)
         trial.temporary_state.saving_to = trial.temporary_state.restoring_from = None
-        if verdict.action == "too_large":
-            self._stop_too_large(trial, verdict, exception)
+        if verdict.action in results.MARKS:
+            self._stop_unfit(trial, verdict, exception)
             return
-        self._memo(trial).stop_at_seen |= decided == TrialScheduler.STOP
-        self._will_replay(trial, always=lease is not None and lease.go)
+        memo.stop_at_seen |= decided == TrialScheduler.STOP
+        self._will_replay(
+            trial, ran=lease is not None and lease.go, reported=bool(lease and lease.reports)
+        )
         status = Trial.PAUSED if decided == TrialScheduler.PAUSE else Trial.PENDING
         self._set_trial_status(trial, status)
         self._pending_trials_list.append(trial)
 
-    def _will_replay(self, trial: Trial, *, always: bool = False) -> None:
+    def _will_replay(self, trial: Trial, *, ran: bool = False, reported: bool = True) -> None:
+        """An attempt that never `reported` leaves the logs as the one before it did."""
         memo, reached = self._memo(trial), results.last_iteration(trial)
-        if reached or always:
-            memo.attempt += 1
-            memo.seen = max(memo.seen or 0, reached)
-            memo.save(trial)
-            self._mark_trial_to_checkpoint(trial)
+        memo.attempt += ran or reached is not None
+        memo.sent_back = True
+        if reported:
+            memo.settled = False
+            memo.seen = max((n for n in (memo.seen, reached) if n is not None), default=None)
+        memo.save(trial)
+        self._mark_trial_to_checkpoint(trial)
 
-    def _stop_too_large(self, trial: Trial, verdict: Decision, error: Exception | None) -> None:
+    def _stop_unfit(self, trial: Trial, verdict: Decision, error: Exception | None) -> None:
         state, memo = self._state, self._memo(trial)
         memo.too_large = state.sweep.capacities()
-        memo.seen = max(memo.seen or 0, results.last_iteration(trial))
+        memo.searchers_notes = reopening.notes_on(self._search_alg, trial.trial_id, memo)
         memo.save(trial)
-        figures = {"attempt": memo.attempt, "too_large": True, "reason": verdict.reason}
-        results.mark_too_large(trial, figures, error)
+        mark = "crowded_out" if verdict.action == "crowded_out" else "too_large"
+        figures = {"attempt": memo.attempt, mark: True, "reason": verdict.reason}
+        results.mark_unfit(trial, figures, error, libraries.objectives(self))
+        logs.leave_empty(trial)
         if error is None:
             self._scheduler_alg.on_trial_remove(self._wrapped(), trial)
         else:
@@ -361,3 +384,4 @@ class HeadroomController(TuneController):
         self._callbacks.on_trial_complete(
             iteration=self._iteration, trials=self._trials, trial=trial
         )
+        state.revivals.add(trial)

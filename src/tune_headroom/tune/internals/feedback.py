@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ray.tune.experiment import Trial
-from ray.tune.search import Repeater, SearchGenerator
+from ray.tune.search import Repeater
 
 from tune_headroom.tune.internals.support import searcher_chain
 
@@ -13,36 +13,36 @@ from tune_headroom.tune.internals.support import searcher_chain
 def tell_too_large(search: Any, trial_id: str, trials: Iterable[Trial]) -> None:
     """Most searchers pass over a failed trial, and would propose its like again."""
     *wrappers, searcher = searcher_chain(search)
-    own_id = _id_beneath(wrappers, trial_id)
-    if trial_id in vars(search).get("told_as", ()):
+    own_id = id_beneath(wrappers, trial_id)
+    if trial_id in vars(search).get("closed", ()):
         return
-    if _is(searcher, "OptunaSearch"):
+    if is_a(searcher, "OptunaSearch"):
         # Its samplers learn from a constraint on a pruned trial.
         if own_id not in searcher._completed_trials:
             searcher._ot_trials[own_id].set_constraint("memory", 1.0)
             if any(isinstance(wrapper, Repeater) for wrapper in wrappers):
                 searcher.on_trial_complete(own_id)
         search.on_trial_complete(trial_id)
-    elif _is(searcher, "HyperOptSearch"):
+    elif is_a(searcher, "HyperOptSearch"):
         # It only ranks losses.
         search.on_trial_complete(trial_id, {searcher.metric: _sign(searcher) * math.inf})
-    elif _is(searcher, "NevergradSearch", "BayesOptSearch"):
+    elif is_a(searcher, "NevergradSearch", "BayesOptSearch"):
         # These may fit a surface to the losses. Told of an error, BayesOpt can wait for ever.
         worst = _worst(searcher, trials)
-        skip = math.isnan(worst) and _is(searcher, "NevergradSearch")
+        skip = math.isnan(worst) and is_a(searcher, "NevergradSearch")
         search.on_trial_complete(trial_id, None if skip else {searcher.metric: worst})
     else:
-        if _is(searcher, "TuneBOHB"):
+        if is_a(searcher, "TuneBOHB"):
             _tell_bohb(searcher, own_id)
         search.on_trial_complete(trial_id, error=True)
 
 
-def _is(searcher: object, *names: str) -> bool:
+def is_a(searcher: object, *names: str) -> bool:
     """By name, since these libraries are slow to import and need not be installed."""
     return any(cls.__name__ in names for cls in type(searcher).__mro__)
 
 
-def _id_beneath(wrappers: Iterable[Any], trial_id: str) -> str:
+def id_beneath(wrappers: Iterable[Any], trial_id: str) -> str:
     """Beneath a `Repeater`, a group of trials goes by the id of its first."""
     for wrapper in wrappers:
         if isinstance(wrapper, Repeater) and trial_id in wrapper._trial_id_to_group:
@@ -67,44 +67,3 @@ def _tell_bohb(searcher: Any, trial_id: str) -> None:
     for budget in list(searcher.bohber.configs):
         result = {searcher.metric: _sign(searcher) * math.inf, "hyperband_info": {"budget": budget}}
         searcher.on_trial_result(trial_id, result)
-
-
-class _ShieldedSearch(SearchGenerator):
-    """Keeps a trial that runs again from searchers, which raise on an id that is not open."""
-
-    told_as: dict[str, str]
-
-    def on_trial_result(self, trial_id: str, result: dict[str, Any]) -> None:
-        if trial_id not in self.told_as:
-            super().on_trial_result(trial_id, result)
-
-    def on_trial_complete(
-        self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False
-    ) -> None:
-        *wrappers, searcher = searcher_chain(self)
-        if trial_id not in self.told_as:
-            super().on_trial_complete(trial_id, result, error)
-        elif result and _is(searcher, "OptunaSearch"):
-            _add_to_study(searcher, _id_beneath(wrappers, self.told_as[trial_id]), result)
-
-
-def already_told(search: Any, trial_id: str, told_as: str) -> None:
-    """The searcher has heard that `told_as` ended, and it runs again as `trial_id`."""
-    if type(search) is SearchGenerator:
-        search.__class__ = _ShieldedSearch
-        vars(search)["told_as"] = {}
-    if isinstance(search, _ShieldedSearch):
-        search.told_as[trial_id] = told_as
-
-
-def _add_to_study(searcher: Any, old_id: str, result: dict[str, Any]) -> None:
-    """A study's finished trials cannot change, so the result goes in as a new one."""
-    import optuna
-
-    old = searcher._ot_trials.get(old_id)
-    metrics = searcher.metric if isinstance(searcher.metric, list) else [searcher.metric]
-    values = [result.get(metric, math.nan) for metric in metrics]
-    if old is not None and not any(map(math.isnan, values)):
-        searcher._ot_study.add_trial(
-            optuna.create_trial(params=old.params, distributions=old.distributions, values=values)
-        )

@@ -12,7 +12,7 @@ from ray.tune.experiment.trial import _get_trainable_kwargs, _Location
 from tune_headroom.core.ledger import Lease
 from tune_headroom.tune.internals.actors import ActorClasses, Request, pinned
 from tune_headroom.tune.internals.memo import Memo
-from tune_headroom.tune.internals.trainable import Pass
+from tune_headroom.tune.internals.trainable import UNGUARDED, Pass
 from tune_headroom.tune.steering import Steering
 from tune_headroom.tune.sweep import Sweep
 
@@ -46,8 +46,17 @@ class Launcher:
         lease = self._sweep.lease(trial.trial_id)
         assert lease is not None
         gpus = Request.of(trial).of_actor("GPU")
-        sweep, replays = self._sweep, memo.seen is not None
-        return Pass(sweep.id, lease.worker, lease.id, gpus, memo.attempt, sweep.enforce, replays)
+        sweep, record = self._sweep, memo.record
+        return Pass(
+            sweep.id,
+            lease.worker,
+            lease.id,
+            gpus,
+            memo.attempt,
+            sweep.enforce,
+            replays=not memo.settled,
+            clean=record.protected and memo.sent_back,
+        )
 
     def start(self, trial: Trial, memo: Memo) -> None:
         controller, lease = self._controller, self._sweep.lease(trial.trial_id)
@@ -147,7 +156,7 @@ class Launcher:
                 trial,
                 "get_auto_filled_metrics",
                 kwargs={"debug_metrics_only": True},
-                on_result=lambda trial, facts: setattr(trial, "_default_result_or_future", facts),
+                on_result=self._learn_facts,
                 on_error=self._controller._trial_task_failure,
             )
 
@@ -157,6 +166,16 @@ class Launcher:
             yield
         finally:
             vars(trial).pop("set_ray_actor", None)
+
+    def _learn_facts(self, trial: Trial, facts: dict[str, Any]) -> None:
+        if cause := facts.pop(UNGUARDED, None):
+            self._sweep.narrator.once(
+                "unguarded",
+                f"{trial} runs unguarded, as its actor could not make its file for the agent "
+                f"({cause}). It cannot be made to wait, but runs again if it is killed. "
+                "Check /dev/shm on its node.",
+            )
+        trial._default_result_or_future = facts
 
     def ending(self, trial: Trial, lease: Lease | None) -> None:
         self._finish(trial)

@@ -13,7 +13,7 @@ from ray.tune.schedulers import (
 from ray.tune.search import BasicVariantGenerator, ConcurrencyLimiter
 from ray.tune.stopper import NoopStopper
 
-from tune_headroom.tune.internals.support import searcher_chain
+from tune_headroom.tune.internals.support import argument_of_run, searcher_chain
 
 
 def scheduler_chain(scheduler: Any) -> Iterator[TrialScheduler]:
@@ -55,6 +55,15 @@ def objective(scheduler: TrialScheduler) -> tuple[str, float] | None:
         if metric and mode:
             return metric, 1.0 if mode == "max" else -1.0
     return None
+
+
+def objectives(controller: Any) -> set[str]:
+    """The metrics by which Tune's searchers, schedulers and progress tables rank trials."""
+    reporter = argument_of_run("progress_reporter")
+    named = [controller._metric, controller._scheduler_alg.metric, controller._search_alg.metric]
+    named += [getattr(reporter, "_metric", None), *getattr(reporter, "_inferred_metrics", ())]
+    flat = [name for each in named for name in (each if isinstance(each, list) else [each])]
+    return {name for name in flat if isinstance(name, str)}
 
 
 def ignores_results(search: Any) -> bool:

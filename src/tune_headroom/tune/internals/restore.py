@@ -5,31 +5,22 @@ afresh. So the wrapped scheduler hears nothing until `Restore.take_up`, before t
 """
 
 import json
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ray.tune import ResumeConfig, Tuner
+from ray.tune import Tuner
 from ray.tune.execution.experiment_state import _find_newest_experiment_checkpoint
 from ray.tune.experiment import Trial
-from ray.tune.result import DONE
-from ray.tune.schedulers import TrialScheduler
 
-from tune_headroom.core.decisions import Decision
-from tune_headroom.core.ledger import Record
 from tune_headroom.tune import failures
 from tune_headroom.tune.errors import HeadroomError
-from tune_headroom.tune.internals import feedback, libraries, scheduler_state, support
+from tune_headroom.tune.internals import libraries, scheduler_state, support
 from tune_headroom.tune.internals.memo import Memo
-from tune_headroom.tune.internals.trainable import RESULT_KEY
+from tune_headroom.tune.internals.revivals import Revivals
 from tune_headroom.tune.scheduler import MemoryAwareScheduler
 from tune_headroom.tune.source import ConfigLike, ConfigSource
 from tune_headroom.tune.sweep import Sweep
-
-_RISEN = 1.05
-"""A capacity that is read twice differs by less."""
-_WAIT_FOR_NODES_S = 15.0
 
 
 def protect(tuner: Tuner, config: ConfigLike = None) -> Tuner:
@@ -78,15 +69,11 @@ class _Saved:
 
 
 class Restore:
-    def __init__(self, controller: Any, sweep: Sweep) -> None:
-        self.stopped: list[Trial] = []
-        """Trials that were too large, until the pools have been read."""
+    def __init__(self, controller: Any, sweep: Sweep, revivals: Revivals) -> None:
         self._controller = controller
         self._sweep = sweep
+        self._revivals = revivals
         self._scheduler = controller._scheduler_alg.scheduler
-        self._began = time.monotonic()
-        resume = support.argument_of_run("resume_config")
-        self._may_revive = resume is None or resume.unfinished != ResumeConfig.ResumeType.SKIP
 
     def take_up(self) -> None:
         controller = self._controller
@@ -102,12 +89,14 @@ class Restore:
             if trial.is_finished():
                 self._take_up_finished(trial, is_known=trial.trial_id in (known or ()))
             elif was is None or was.status in (Trial.ERROR, Trial.TERMINATED):
-                self._run_again(trial, trial.trial_id if was else failed.get(trial.experiment_tag))
+                self._revivals.run_again(
+                    trial, trial.trial_id if was else failed.get(trial.experiment_tag)
+                )
             elif trial.trial_id in (known or ()):
-                self._go_on(trial, was.status, decided.get(trial.trial_id))
+                self._revivals.go_on(trial, was.status, decided.get(trial.trial_id))
             else:
                 self._scheduler.on_trial_add(controller._wrapped(), trial)
-                self._go_on(trial, Trial.PENDING, None)
+                self._revivals.go_on(trial, Trial.PENDING, None)
 
     def _read_checkpoint(self) -> tuple[str, dict[str, _Saved]]:
         """Tune has read it too, but has made every unfinished trial PENDING."""
@@ -142,79 +131,12 @@ class Restore:
         if not is_known and not libraries.waits_for_every_trial(self._scheduler):
             self._scheduler.on_trial_add(controller._wrapped(), trial)
         if Memo.of(trial).too_large is not None:
-            self.stopped.append(trial)
-        elif self._may_revive and _ran_out_of_memory(trial):
-            self._revive(trial)
+            self._revivals.add(trial, restored=True)
+        elif self._revivals.may_revive and _ran_out_of_memory(trial):
+            self._revivals.revive(trial)
         else:
             # Synchronous PBT waits for every live trial, and Tune counts failed ones as live.
             controller._live_trials.discard(trial)
-
-    def _go_on(self, trial: Trial, status: str, decided: str | None) -> None:
-        """`decided` is what was to happen once the trial had been saved."""
-        controller = self._controller
-        memo = controller._memo(trial)
-        if memo.told_as is not None:
-            feedback.already_told(controller._search_alg, trial.trial_id, memo.told_as)
-        if status != Trial.PAUSED:
-            memo.stop_at_seen |= decided == TrialScheduler.STOP
-            controller._will_replay(trial)
-        if status == Trial.PAUSED or decided == TrialScheduler.PAUSE:
-            controller._set_trial_status(trial, Trial.PAUSED)
-
-    def _run_again(self, trial: Trial, old_id: str | None) -> None:
-        """The scheduler and the searcher have heard that this trial ended."""
-        controller = self._controller
-        memo = controller._memo(trial)
-        memo.told_as = memo.told_as or old_id or trial.trial_id
-        memo.save(trial)
-        self._scheduler.on_trial_add(controller._wrapped(), trial)
-        self._go_on(trial, Trial.PENDING, None)
-
-    def _revive(self, trial: Trial) -> None:
-        controller, metadata = self._controller, trial.run_metadata
-        metadata.error_filename = metadata.pickled_error_filename = None
-        metadata.last_result = {**metadata.last_result, DONE: False}
-        controller._set_trial_status(trial, Trial.PENDING)
-        controller._live_trials.add(trial)
-        controller._mark_trial_to_checkpoint(trial)
-        self._run_again(trial, trial.trial_id)
-
-    def review_stopped(self) -> None:
-        """Once the pools are known, gives a trial that was too large another go, if they grew."""
-        sweep = self._sweep
-        all_read = 0 < len(sweep.fleet.posts) <= len(sweep.planner.nodes)
-        if not self.stopped or not (all_read or time.monotonic() - self._began > _WAIT_FOR_NODES_S):
-            return
-        stopped, self.stopped = self.stopped, []
-        capacities = sweep.capacities()
-        for trial in stopped:
-            memo = Memo.of(trial)
-            figures = trial.run_metadata.last_result[RESULT_KEY]
-            if self._may_revive and might_fit_now(memo, capacities):
-                del figures["too_large"], figures["reason"]
-                memo.too_large = None
-                memo.record = Record(floors=memo.record.floors)
-                memo.save(trial)
-                self._revive(trial)
-                sweep.narrator.note("revived", f"{trial} will run again: there is more room now.")
-            else:
-                sweep.narrator.names[trial.trial_id] = str(trial)
-                sweep.narrator.too_large[trial.trial_id] = Decision(
-                    "too_large" if memo.record.failures else "decline",
-                    trial.trial_id,
-                    figures["reason"],
-                    max(memo.record.floors.values(), default=0),
-                )
-
-
-def might_fit_now(memo: Memo, capacities: Mapping[str, int]) -> bool:
-    """Whether a kind of pool that the trial lacked has grown past what it is known to need."""
-    before = memo.too_large or {}
-    needs: Mapping[Any, int] = memo.record.floors or dict.fromkeys(before, 0)
-    return any(
-        capacities.get(kind, 0) > max(_RISEN * before.get(kind, 0), need)
-        for kind, need in needs.items()
-    )
 
 
 def _ran_out_of_memory(trial: Trial) -> bool:

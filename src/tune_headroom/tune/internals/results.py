@@ -1,49 +1,18 @@
-"""Keeps a trial that starts over from being judged twice on the same iterations."""
+"""Reads and marks Tune's record of a trial's results."""
 
+import math
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from ray.air.constants import TRAINING_ITERATION
 from ray.tune.experiment import Trial
-from ray.tune.result import DONE, RESULT_DUPLICATE, SHOULD_CHECKPOINT
-from ray.tune.schedulers import TrialScheduler
+from ray.tune.result import DONE
 
-from tune_headroom.tune.internals.memo import Memo
+from tune_headroom.tune.internals.trainable import figures_key
 
-
-def process_replayed(
-    controller: Any, trial: Trial, memo: Memo, result: dict[str, Any]
-) -> str | None:
-    """Keeps the result and its checkpoint as the trial's own, and shows them to nobody."""
-    result.update(trial_id=trial.trial_id)
-    trial.update_last_result(result)
-    controller._mark_trial_to_checkpoint(trial)
-    at_end = result.get(DONE) or (memo.stop_at_seen and result[TRAINING_ITERATION] == memo.seen)
-    result[DONE] = bool(at_end)
-    controller._checkpoint_trial_if_needed(trial, force=result.get(SHOULD_CHECKPOINT, False))
-    decision = TrialScheduler.STOP if at_end else TrialScheduler.CONTINUE
-    if at_end:
-        log_last_result(controller, trial)
-    if trial.is_saving:
-        controller._cached_trial_decisions[trial.trial_id] = decision
-        return None
-    controller._queue_decision(trial, decision)
-    return decision
-
-
-def is_replay(memo: Memo, result: dict[str, Any]) -> bool:
-    if memo.seen is None or RESULT_DUPLICATE in result:
-        return False
-    return bool(result[TRAINING_ITERATION] <= memo.seen)
-
-
-def log_last_result(controller: Any, trial: Trial) -> None:
-    """A trial that ends while repeating itself must not end on another attempt's log line."""
-    controller._callbacks.on_trial_result(
-        iteration=controller._iteration,
-        trials=controller._trials,
-        trial=trial,
-        result=trial.last_result,
-    )
+MARKS = ("too_large", "crowded_out")
+"""Among our figures, of a trial that has ended for want of room."""
 
 
 def forget_metrics(trial: Trial) -> None:
@@ -51,28 +20,61 @@ def forget_metrics(trial: Trial) -> None:
     trial.run_metadata.metric_analysis, trial.run_metadata.metric_n_steps = {}, {}
 
 
-def forget_checkpoints(trial: Trial) -> None:
-    """The files stay where they are."""
-    manager: Any = trial.run_metadata.checkpoint_manager
-    manager._checkpoint_results, manager._latest_checkpoint_result = [], None
-    trial.run_metadata.invalidate_cache()
+def last_iteration(trial: Trial) -> int | None:
+    """None before its first report. A trainable that numbers them itself may begin at 0."""
+    return trial.run_metadata.last_result.get(TRAINING_ITERATION)
 
 
-def last_iteration(trial: Trial) -> int:
-    return int(trial.run_metadata.last_result.get(TRAINING_ITERATION, 0))
-
-
-def saved_iteration(trial: Trial) -> int:
+def saved_iteration(trial: Trial) -> int | None:
     saved = trial.latest_checkpoint_result
-    return int(saved.metrics.get(TRAINING_ITERATION, 0)) if saved else 0
+    return saved.metrics.get(TRAINING_ITERATION) if saved else None
 
 
-def mark_too_large(trial: Trial, figures: dict[str, Any], error: Exception | None) -> None:
+def figures_of(trial: Trial) -> dict[str, Any]:
+    last = trial.run_metadata.last_result
+    figures: dict[str, Any] = last.setdefault(figures_key(last), {})
+    return figures
+
+
+def mark_unfit(
+    trial: Trial, figures: dict[str, Any], error: Exception | None, objectives: Iterable[str]
+) -> None:
+    """Its objective is blanked, since Tune's tables rank trials by their last results."""
+    metadata = trial.run_metadata
     if error is not None:
-        failures = trial.run_metadata.num_failures
+        # With the file on its record, Tune would call it "terminated successfully after retrying".
+        failures = metadata.num_failures
         trial.handle_error(error)  # type: ignore[arg-type]
-        trial.run_metadata.num_failures = failures
-    last = trial.run_metadata.last_result or {"trial_id": trial.trial_id, "config": trial.config}
-    headroom = {**last.get("headroom", {}), **figures}
-    trial.run_metadata.last_result = {**last, DONE: True, "headroom": headroom}
+        metadata.num_failures = failures
+    metadata.error_filename = metadata.pickled_error_filename = None
+    last = {**metadata.last_result, "trial_id": trial.trial_id, "config": trial.config, DONE: True}
+    last[figures_key(last)] = {**last.get(figures_key(last), {}), **figures}
+    blanked = {name: value for name in objectives for value in _blank(last, name)}
+    last[figures_key(last)] |= {"last": blanked} if blanked else {}
+    metadata.last_result = last
     forget_metrics(trial)
+    metadata.invalidate_cache()
+
+
+def unmark(trial: Trial) -> None:
+    figures, last = figures_of(trial), trial.run_metadata.last_result
+    for name, value in figures.pop("last", {}).items():
+        _replace(last, name, value)
+    for name in (*MARKS, "reason"):
+        figures.pop(name, None)
+
+
+def _blank(result: dict[str, Any], name: str) -> list[Any]:
+    with suppress(KeyError, TypeError, ValueError):
+        return [_replace(result, name, math.nan)]
+    return []
+
+
+def _replace(result: dict[str, Any], name: str, value: Any) -> Any:
+    """Gives what was there. `name` may be a path into nested results, which are not changed."""
+    if name in result:
+        old, result[name] = result[name], value
+        return old
+    outer, inner = name.split("/", 1)
+    result[outer] = {**result[outer]}
+    return _replace(result[outer], inner, value)

@@ -60,7 +60,7 @@ def put_back(scheduler: TrialScheduler, trials: Mapping[str, Trial], path: Path)
         return None
     with path.open("rb") as file:
         header = pickle.load(file)
-        pickling.check_format(header["format"], path.name)
+        pickling.check_format(header["format"], path.name, pickling.FORMAT)
         if header["scheduler"] != type(scheduler).__name__:
             return None
         vars(scheduler).update(vars(_Unpickler(file, trials.__getitem__).load()))

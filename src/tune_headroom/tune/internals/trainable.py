@@ -1,27 +1,57 @@
 """What runs inside a trial's actor, as a base class put in front of the user's trainable."""
 
 import gc
+import itertools
+import threading
 import time
 import types
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 import psutil
 import ray
-from ray.air.constants import TIME_THIS_ITER_S
+from ray.air.constants import TIME_THIS_ITER_S, TRAINING_ITERATION
 from ray.train._internal.session import _TrainSession, get_session
 from ray.tune import Trainable
 from ray.tune.result import RESULT_DUPLICATE, SHOULD_CHECKPOINT
 from ray.tune.trainable import FunctionTrainable
 
 from tune_headroom.core.oom import recognise
+from tune_headroom.faults import describe
+from tune_headroom.forking.folders import sweep_directory
 from tune_headroom.node.gatekeeper import Gatekeeper
-from tune_headroom.node.slot import slot_path, sweep_directory
+from tune_headroom.node.slot import slot_path
 from tune_headroom.tune.failures import setup_failure
+from tune_headroom.tune.internals import unwinding
 
 RESULT_KEY = "headroom"
+_SPARE_KEY = "tune_headroom"
 SAVE_ME = "headroom_wants_checkpoint"
+UNGUARDED = "headroom_unguarded"
+
+
+def figures_key(result: Mapping[str, Any]) -> str:
+    """Where our figures are, or would go. The trainable may have a `headroom` of its own."""
+    found = result.get(RESULT_KEY)
+    is_ours = isinstance(found, dict) and "attempt" in found
+    return (
+        _SPARE_KEY if _SPARE_KEY in result or (RESULT_KEY in result and not is_ours) else RESULT_KEY
+    )
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Sent with an attempt's first result."""
+
+    loaded: bool
+    """It has asked for the Tune checkpoint that it was handed."""
+    numbers_itself: bool
+    """It reports a `training_iteration` of its own."""
+    savable: bool
+    """It has a use for Tune checkpoints, though it may have had none to load."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +66,8 @@ class Pass:
     enforce: bool
     replays: bool
     """It is our doing that the trial runs again."""
+    clean: bool
+    """It is not to meet the files that an earlier attempt left in its working directory."""
 
 
 class _WatchedSession(_TrainSession):
@@ -70,7 +102,7 @@ class _Attempt:
     def suspended(self) -> float:
         return float(self.keeper.slot.suspended_seconds) if self.keeper else 0.0
 
-    def figures(self) -> dict[str, float]:
+    def figures(self) -> dict[str, Any]:
         if self.keeper is not None:
             self.keeper.at_report()
         # A trial can be over between two of the agent's looks.
@@ -96,14 +128,22 @@ class Gated(Trainable):
     _headroom_savable: bool
 
     def __init__(self, *args: Any, headroom: Pass, **kwargs: Any) -> None:
-        keeper = None
-        # Without a slot the trial runs unguarded, which is better than not at all.
-        with suppress(OSError):
-            directory = sweep_directory(headroom.sweep, ray.get_runtime_context().get_node_id())
-            keeper = Gatekeeper(slot_path(directory, headroom.worker), gpus=headroom.gpus)
-        self._headroom = _Attempt(headroom, keeper)
+        self._headroom_busy = threading.Lock()
+        self._headroom_evicted = False
+        self._headroom_unguarded = keeper = None
         try:
-            super().__init__(*args, **kwargs)
+            directory = sweep_directory(headroom.sweep, ray.get_runtime_context().get_node_id())
+            path = slot_path(directory, headroom.worker)
+            keeper = Gatekeeper(path, gpus=headroom.gpus, unwind=self._headroom_unwind)
+        except OSError as error:
+            # Without a slot the trial runs unguarded, which is better than not at all.
+            self._headroom_unguarded = describe(error)
+        self._headroom = _Attempt(headroom, keeper)
+        if headroom.clean:
+            _set_aside(Path(kwargs["storage"].trial_working_directory))
+        try:
+            with _interruptible(self):
+                super().__init__(*args, **kwargs)
         except Exception as error:
             # Only the text of an error in a constructor reaches the driver.
             if failure := recognise(error, used_gpu=headroom.gpus > 0):
@@ -128,28 +168,43 @@ class Gated(Trainable):
 
     def headroom_rest(self) -> None:
         """A function that was stopped early keeps its memory until it is told to return."""
-        session = get_session() if isinstance(self, FunctionTrainable) else None
-        if session is not None:
-            session.stop_event.set()
-            session.continue_lock.release()
+        if isinstance(self, FunctionTrainable):
+            unwinding.wake_function()
+
+    def _headroom_unwind(self) -> None:
+        """On the gate's thread, once the trial has been evicted."""
+        self._headroom_evicted = True
+        if isinstance(self, FunctionTrainable):
+            unwinding.unwind_function()
+            return
+        if self._headroom_busy.locked():
+            unwinding.interrupt(threading.main_thread())
+        with self._headroom_busy:
+            self.cleanup()
+
+    def get_auto_filled_metrics(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        facts: dict[str, Any] = super().get_auto_filled_metrics(*args, **kwargs)
+        if kwargs.get("debug_metrics_only") and self._headroom_unguarded:
+            facts[UNGUARDED] = self._headroom_unguarded
+        return facts
 
     def train(self) -> dict[str, Any]:
         attempt = self._headroom
-        if attempt.keeper is not None:
-            savable = self._headroom_savable
-            unsaved = self._iterations_since_restore and not attempt.saved
-            if savable and unsaved and not attempt.asked_to_be_saved and attempt.keeper.is_held:
-                attempt.asked_to_be_saved = True
-                return {SAVE_ME: True, SHOULD_CHECKPOINT: True}
-            attempt.keeper.pass_gate(saved=attempt.saved and attempt.resumable, savable=savable)
-        attempt.saved = attempt.asked_to_be_saved = False
-        result: dict[str, Any] = super().train()
-        return result
+        with _interruptible(self):
+            if attempt.keeper is not None:
+                savable = self._headroom_savable
+                unsaved = savable and self._iterations_since_restore and not attempt.saved
+                if unsaved and not attempt.asked_to_be_saved and attempt.keeper.is_at_risk:
+                    attempt.asked_to_be_saved = True
+                    return {SAVE_ME: True, SHOULD_CHECKPOINT: True}
+                attempt.keeper.pass_gate(saved=attempt.saved and attempt.resumable, savable=savable)
+            attempt.saved = attempt.asked_to_be_saved = False
+            result: dict[str, Any] = super().train()
+            return result
 
     def step(self) -> dict[str, Any]:
-        attempt = self._headroom
-        first = isinstance(self, FunctionTrainable) and not self._iterations_since_restore
-        session: Any = get_session() if first else None
+        attempt, first = self._headroom, not self._iterations_since_restore
+        session: Any = get_session() if first and isinstance(self, FunctionTrainable) else None
         if session is not None:
             session.__class__, session.looked = _WatchedSession, False
         began, suspended = time.time(), attempt.suspended
@@ -159,18 +214,47 @@ class Gated(Trainable):
         if session is not None:
             attempt.resumable = session.looked
             if attempt.ticket.replays and not session.looked:
-                # It was handed a checkpoint, perhaps, but has begun again from nothing.
+                # Should it have begun again from nothing, a stopper must not cut it short.
                 self._iteration, self._time_total = 0, 0.0
-        result = {**result, RESULT_KEY: attempt.figures()}
+        figures = attempt.figures()
+        if first:
+            savable = self._headroom_savable or (session is not None and session.looked)
+            loaded = self._restored and attempt.resumable
+            origin = Origin(loaded, TRAINING_ITERATION in result, savable)
+            figures["origin"] = asdict(origin)
+        result = {**result, _SPARE_KEY if RESULT_KEY in result else RESULT_KEY: figures}
         if attempt.suspended > suspended and RESULT_DUPLICATE not in result:
             worked = time.time() - began - (attempt.suspended - suspended)
             result.setdefault(TIME_THIS_ITER_S, max(worked, 0.0))
         return result
 
     def save(self, *args: Any, **kwargs: Any) -> Any:
-        saved = super().save(*args, **kwargs)
+        with _interruptible(self):
+            saved = super().save(*args, **kwargs)
         self._headroom.saved = getattr(saved, "checkpoint", None) is not None
         return saved
+
+
+@contextmanager
+def _interruptible(actor: Gated) -> Iterator[None]:
+    """Nothing that a trial returns or raises after its eviction may reach the driver."""
+    sound = False
+    try:
+        with actor._headroom_busy:
+            if not actor._headroom_evicted:
+                yield
+                # A function's later reports are dropped, so this one was made in time.
+                sound = isinstance(actor, FunctionTrainable)
+    finally:
+        while actor._headroom_evicted and not sound:
+            with suppress(unwinding.Evicted):
+                time.sleep(1)
+
+
+def _set_aside(folder: Path) -> None:
+    if folder.exists():
+        names = (folder.with_name(f"{folder.name}.abandoned-{n}") for n in itertools.count(1))
+        folder.rename(next(name for name in names if not name.exists()))
 
 
 def _can_be_saved(trainable: type[Trainable]) -> bool:
