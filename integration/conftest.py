@@ -60,3 +60,17 @@ def lab(tmp_path):
     from integration.lab import Lab
 
     return Lab(tmp_path)
+
+
+@pytest.fixture
+def with_cards(clusters, tmp_path):
+    """Starts a cluster with stand-in cards of so many GiB."""
+    from integration.fakegpu import FakeCards
+
+    def start(sizes, cpus=8, env=None, **switches):
+        cards = FakeCards(tmp_path / "cards", [size * 2**30 for size in sizes], **switches)
+        clusters.start(cpus=cpus, env={**cards.env, **(env or {})}, num_gpus=len(sizes))
+        return cards
+
+    yield start
+    clusters.stop()

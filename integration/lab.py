@@ -13,6 +13,9 @@ from ray import tune
 
 from tune_headroom.explain import journal
 
+CHATTY = {"verbose": None}
+"""Tune's default, at which its reporters read each result too."""
+
 
 class Lab:
     def __init__(self, folder):

@@ -9,24 +9,12 @@ from ray.tune.search import ConcurrencyLimiter
 from ray.tune.search.optuna import OptunaSearch
 
 from integration import trainables
-from integration.fakegpu import FakeCards
 from integration.fakegpu.card_user import CardUser
 from integration.lab import finished, when
 from tune_headroom import MemoryAwareLimiter, MemoryAwareScheduler
 from tune_headroom.units import GiB
 
 EIGHTH = {"cpu": 1, "gpu": 0.125}
-
-
-@pytest.fixture
-def with_cards(clusters, tmp_path):
-    def start(sizes, cpus=8, env=None, **switches):
-        cards = FakeCards(tmp_path / "cards", [size * GiB for size in sizes], **switches)
-        clusters.start(cpus=cpus, env={**cards.env, **(env or {})}, num_gpus=len(sizes))
-        return cards
-
-    yield start
-    clusters.stop()
 
 
 def on_card(resources=EIGHTH):

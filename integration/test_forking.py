@@ -2,7 +2,9 @@
 
 import os
 import random
+import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -12,7 +14,7 @@ import threadpoolctl
 from ray import tune
 
 from integration import trainables
-from integration.lab import finished, templates, wait_until, when
+from integration.lab import CHATTY, finished, templates, wait_until, when
 from tune_headroom import MemoryAwareScheduler
 from tune_headroom.units import GiB
 
@@ -134,3 +136,47 @@ def test_where_importing_starts_a_thread_actors_start_the_usual_way(lab, cluster
     )
     assert finished(results) == 3
     assert not any(start["forked"] for start in lab.events("start"))
+
+
+SHADOWING = """
+import sys, ray, sklearn
+from ray import tune
+from tune_headroom import MemoryAwareScheduler
+
+def train(config):
+    assert sklearn.__version__
+    return {"found": sys.modules["threadpoolctl"].__file__}
+
+ray.init(address=sys.argv[1])
+settings = tune.TuneConfig(scheduler=MemoryAwareScheduler())
+run = tune.RunConfig(storage_path=sys.path[0])
+[result] = tune.Tuner(train, tune_config=settings, run_config=run).fit()
+print("found", result.metrics["found"])
+"""
+
+
+def test_a_copy_beside_the_script_of_what_a_preloaded_library_imports_is_used(lab, cluster):
+    copy = lab.folder / "threadpoolctl.py"
+    copy.write_text(Path(threadpoolctl.__file__).read_text())
+    (lab.folder / "main.py").write_text(SHADOWING)
+    command = [sys.executable, lab.folder / "main.py", ray.get_runtime_context().gcs_address]
+    assert f"found {copy}\n" in subprocess.check_output(command, text=True)
+
+
+def test_forks_under_a_launcher_lead_their_own_groups_and_are_measured(lab, clusters):
+    launcher = lab.folder / "launcher"
+    launcher.write_text(f'#!/bin/sh\n"{sys.executable}" "$@"\nexit\n')  # As `uv run` stays.
+    launcher.chmod(0o755)
+    clusters.start(runtime_env={"py_executable": str(launcher)})
+
+    def train(config):
+        trainables.log(config, "group", leads=os.getpgrp() == os.getpid())
+        trainables.steady(config)
+
+    options = {"num_samples": 4, "max_concurrent_trials": 2, "scheduler": MemoryAwareScheduler()}
+    assert finished(lab.fit(train, {"mib": 100}, run=CHATTY, **options)) == 4
+    assert [(event["forked"], event["leads"]) for event in lab.events("group")] == [
+        (True, True)
+    ] * 4
+    assert max(sample["ours"] for sample in lab.journal("sample")) > 200 * 2**20
+    wait_until(lambda: not templates())

@@ -32,6 +32,7 @@ def test_twelve_trials_that_grow_to_a_third_of_the_room_each(lab, clusters):
     assert lab.repeated_steps <= 12
     assert lab.most_at_once >= 3
     assert highest_use(lab) <= 1536
+    assert len(lab.journal("hold")) <= 3 * 12
 
 
 def test_held_trials_that_can_be_saved_lose_no_step(lab, cluster):

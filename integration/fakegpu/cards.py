@@ -19,6 +19,7 @@ SWITCHES = {
     "unified": "cards report no memory of their own",
     "driver_mismatch": "NVML does not start",
     "fastest_last": "cards are different models, which CUDA numbers in reverse",
+    "hung": "a call for a card's memory does not return",
     "cuda_broken": "libcuda does not start",
     **{f"lost_{index}": "that card has dropped off the bus" for index in range(MAX_CARDS)},
 }

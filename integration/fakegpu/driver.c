@@ -241,6 +241,7 @@ static int refusal(device d) {
 }
 
 int nvmlDeviceGetMemoryInfo(device d, memory_v1 *out) {
+    while (on("hung")) usleep(10000);
     ledger l = snapshot(home());
     bytes taken = used(&l, d);
     *out = (memory_v1){capacity(&l, d) + RESERVED, capacity(&l, d) - taken, taken + RESERVED};

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.estimate import families
-from tests.estimate.families import jitter, pick, product, sweep
+from tests.estimate.families import product, sweep
 from tune_headroom.estimate import LearnedEstimator, flatten
 
 
@@ -190,50 +190,6 @@ def test_bad_input_is_named():
     estimator.retire("a")
     with pytest.raises(KeyError, match="retired"):
         estimator.predict("a")
-
-
-def limited_sweep(size, exact_wanted=8):
-    rng, estimator, index = np.random.default_rng(0), LearnedEstimator(), 0
-    while estimator.evidence < exact_wanted:
-        width, batch = int(rng.integers(64, 1024)), pick(rng, 16, 32, 64, 128)
-        value = size(width, batch, rng) * jitter(rng)
-        config = {"width": width, "batch": batch, "lr": 10 ** rng.uniform(-5, -1), "fused": True}
-        estimator.add(str(index), config)
-        estimator.observe(str(index), min(value, 900), exact=value < 900)
-        index += 1
-    estimator.add("failed", {"width": 800, "batch": 64, "lr": 1e-4, "fused": True})
-    return estimator
-
-
-@pytest.mark.parametrize(
-    ("change", "expected"),
-    [
-        ({}, True),
-        ({"batch": 64}, True),
-        ({"batch": 32}, False),
-        ({"width": 700}, False),
-        ({"fused": False}, False),
-        ({"offload": 1}, False),
-    ],
-)
-def test_at_least_as_large_needs_every_driver_and_no_unknown(change, expected):
-    estimator = limited_sweep(lambda width, batch, _: 110 + width * batch / 50)
-    estimator.add("new", {"width": 900, "batch": 128, "lr": 1e-2, "fused": True} | change)
-    assert estimator.at_least_as_large("new", "failed") is expected
-
-
-@pytest.mark.parametrize(
-    ("size", "exact"),
-    [
-        (lambda width, batch, _: 110 + width * batch / 50, 3),
-        (lambda width, batch, _: 110 + width * 16 / batch, 12),
-        (lambda width, batch, rng: rng.uniform(100, 1200), 12),
-    ],
-)
-def test_at_least_as_large_is_false_in_doubt(size, exact):
-    estimator = limited_sweep(size, exact)
-    estimator.add("new", {"width": 900, "batch": 128, "lr": 1e-2, "fused": True})
-    assert not estimator.at_least_as_large("new", "failed")
 
 
 scalars = (

@@ -58,12 +58,3 @@ class Coverage:
                 if facts.get(name) not in seen:
                     variance[row] += penalty
         return (x - self._centre)[:, self._is_varied], beyond @ self._outer_slope, variance
-
-    def is_below_measured(self, name: Name, facts: Facts) -> bool:
-        return any(
-            column.name == name and column.read(facts) < low - 1e-9
-            for column, low in zip(self._columns, self._low, strict=True)
-        )
-
-    def times_seen(self, name: Name, level: float | str | None) -> int:
-        return self._levels.get(name, Counter())[level]

@@ -118,12 +118,6 @@ class LearnedEstimator:
         model = self._current_model()
         return model.drivers() if model else []
 
-    def at_least_as_large(self, key: str, other_key: str) -> bool:
-        """Whether the evidence clearly shows that `key` needs as much as `other_key`, or more."""
-        trial, other = self._trial(key), self._trial(other_key)
-        model = self._current_model()
-        return model is not None and model.at_least_as_large(trial.facts(), other.facts())
-
     def _trial(self, key: str) -> _Trial:
         if key not in self._trials:
             raise KeyError(f"Trial {key!r} was never added, or has been retired.")

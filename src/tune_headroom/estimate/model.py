@@ -12,7 +12,7 @@ from tune_headroom.estimate.laws import Data, Fit
 from tune_headroom.estimate.power_law import PowerLaw
 from tune_headroom.estimate.residual import Residual
 from tune_headroom.estimate.search import Terms
-from tune_headroom.estimate.space import Column, Facts, Name
+from tune_headroom.estimate.space import Column, Facts
 from tune_headroom.estimate.two_products import split
 
 _ROWS_TO_REFINE = 8
@@ -23,10 +23,6 @@ _FIRST_DOUBT_WITH_GUESS = 0.15**2
 _OVERREACH = 0.2**2
 _MAX_SPREAD = 2.0
 _LEAST_GIVE = 0.05
-_CLEARLY = 0.95
-_UNLIKELY = 0.05
-_ROWS_TO_COMPARE = 6
-_MAX_NOISE_TO_COMPARE = 0.15**2
 
 
 class Sample(NamedTuple):
@@ -52,7 +48,6 @@ class Model:
         trials = [sample.facts for sample in samples]
         values, doubt, lift = np.array([sample[1:] for sample in samples]).T
         exact = int(np.count_nonzero(doubt == 0))
-        self._exact = exact
         self._coverage = coverage = Coverage(columns, trials)
         self._unit = float(values.min())
         data = Data(coverage.measured, np.log(values / self._unit) + lift, doubt)
@@ -156,32 +151,3 @@ class Model:
         total = sum(effects.values()) + self._noise
         shares = [(setting, effect / total) for setting, effect in effects.items()]
         return sorted(shares, key=lambda share: -share[1])
-
-    def at_least_as_large(self, facts: Facts, other: Facts) -> bool:
-        """Whether the two differ only by a rise in what clearly matters, or in what does not."""
-        if self._exact < _ROWS_TO_COMPARE or self._noise > _MAX_NOISE_TO_COMPARE:
-            return False
-        rises: dict[Name, float] = {}
-        matters: dict[Name, float] = {}
-        for index, column in enumerate(self._coverage.varied):
-            matters[column.name] = matters.get(column.name, 0.0) + self._law.matters[index]
-            if column.kind not in ("level", "word", "present"):
-                rises[column.name] = rises.get(column.name, 0.0) + self._law.rises[index]
-        if max(rises.values(), default=0) < _CLEARLY:
-            return False
-        for name in facts.keys() | other.keys():
-            ours, theirs = facts.get(name), other.get(name)
-            if ours == theirs:
-                continue
-            if isinstance(ours, float) and isinstance(theirs, float):
-                # Below the measured range the value may fall instead.
-                rising = rises.get(name, 0.0) >= _CLEARLY and ours > theirs
-                if rising and not self._coverage.is_below_measured(name, other):
-                    continue
-            elif min(self._coverage.times_seen(name, level) for level in (ours, theirs)) < 2:
-                return False
-            if matters.get(name, 1.0) > _UNLIKELY:
-                return False
-        # The refinements may know of a dip that the power law does not.
-        mean = self._moments([facts, other])[0]
-        return bool(mean[0] >= mean[1] - math.sqrt(self._noise))

@@ -24,15 +24,12 @@ class PowerLaw:
         every_column = np.arange(data.x.shape[1])
         uses = fit.laws.columns[:, 0, :, None] == every_column
         exponents = fit.laws.parameters[:, 2:, None] * uses
-        deviations = np.sqrt(np.abs(np.einsum("lii->li", fit.covariance)))[:, 2:, None]
         odds = np.exp(np.minimum([candidates[row].extensions for row in fit.kept], 0))
         overlooked = odds @ (terms.column[:, None] == every_column)
         product_share = fit.laws.evaluate(data.x)[1][:, :, 1].mean(axis=1)
 
         self.matters: Floats = fit.weights @ (uses.any(axis=1) + overlooked / (1 + overlooked))
         """The probability that the value depends on each column."""
-        self.rises: Floats = fit.weights @ (exponents > 2 * deviations).any(axis=1)
-        """The probability that it clearly rises with each."""
         self.slopes: Floats = (fit.weights * product_share) @ np.abs(exponents).sum(axis=1)
         """How steeply its logarithm changes with each."""
 
