@@ -57,7 +57,9 @@ def test_each_step_is_logged_once_wherever_a_trial_takes_up(lab, cluster):
         if kept < 5:
             assert logs.in_json(result, "epoch", "result.abandoned.jsonl") == EPOCHS[kept:5]
         assert all(metrics["loss"] in losses for _, metrics in result.best_checkpoints)
-        assert len(list(Path(result.path).glob("checkpoint_*"))) <= 2
+        listed = {Path(saved.path) for saved, _ in result.best_checkpoints}
+        latest = {Path(result.checkpoint.path)} if result.checkpoint else set()
+        assert set(Path(result.path).glob("checkpoint_*")) == listed | latest
     assert logs.in_json(results[-1], "headroom") == [7] * len(EPOCHS)
     assert results[-1].metrics["tune_headroom"]["attempt"] == 2
     assert "fault" not in [note["code"] for note in lab.journal("note")]

@@ -25,7 +25,7 @@ def make_fragile():
         """Runs out of memory once, in the method that the config names."""
 
         def fail_in(self, method):
-            if method in self.config["fails_in"]:
+            if method == self.config["fails_in"]:
                 log(self.config, method, self.trial_id)
                 if times_logged(self.config, method, self.trial_id) == 1:
                     raise MemoryError
@@ -53,11 +53,16 @@ def make_fragile():
 
 
 def test_memory_errors_anywhere_use_up_no_failures(lab, cluster):
-    places = [["setup"], ["save"], ["step", "restore"], ["reset"]]
+    class PausesOnce(FIFOScheduler):
+        def on_trial_result(self, tune_controller, trial, result):
+            due = trial.config["fails_in"] == "restore" and result["training_iteration"] == 2
+            return self.PAUSE if due else self.CONTINUE
+
+    places = ["setup", "save", "step", "restore", "reset"]
     results = lab.fit(
         make_fragile(),
         {"fails_in": tune.grid_search(places)},
-        scheduler=MemoryAwareScheduler(),
+        scheduler=MemoryAwareScheduler(PausesOnce()),
         reuse_actors=True,
         max_concurrent_trials=1,
         run={
@@ -65,8 +70,8 @@ def test_memory_errors_anywhere_use_up_no_failures(lab, cluster):
             "checkpoint_config": tune.CheckpointConfig(checkpoint_frequency=1),
         },
     )
-    assert finished(results) == 4
-    assert [result.metrics["headroom"]["attempt"] for result in results] == [2, 2, 3, 2]
+    assert finished(results) == 5
+    assert [result.metrics["headroom"]["attempt"] for result in results] == [2] * 5
 
 
 def test_other_failures_stay_the_users(lab, cluster):
@@ -175,7 +180,8 @@ def test_starting_over_shows_each_iteration_once(lab, cluster):
     for result in results:
         frame = result.metrics_dataframe
         assert list(frame["step"]) == list(frame["training_iteration"]) == [1, 2, 3, 4, 5]
-        assert list(frame["headroom/attempt"]) == [1, 1, 1, 2, 2]
+        kept = 2 * (result.config["kind"] == "resumes")
+        assert list(frame["headroom/attempt"]) == [1] * kept + [2] * (5 - kept)
         for checkpoint, metrics in result.best_checkpoints:
             saved = float(Path(checkpoint.path, "state").read_text().split()[1])
             assert saved == metrics["loss"] == result.metrics["loss"]

@@ -19,7 +19,6 @@ from tune_headroom import (
     HeadroomError,
     MemoryAwareLimiter,
     MemoryAwareScheduler,
-    NothingFitsError,
     protect,
 )
 from tune_headroom.tune import pickling
@@ -153,12 +152,10 @@ def test_a_raised_limit_revives_what_was_too_large(cluster, lab, capsys):
     settings = lab.folder / "headroom.yaml"
     settings.write_text("host: {limit: 400MiB}")
     space = {"x": 1.0, "heavy_x": 1.0, "heavy_step": 2, "steps": 3}
-    with pytest.raises(NothingFitsError):
-        lab.fit(resumable, space, scheduler=MemoryAwareScheduler(ASHAScheduler(), config=settings))
+    lab.fit(resumable, space, scheduler=MemoryAwareScheduler(ASHAScheduler(), config=settings))
 
     capsys.readouterr()
-    with pytest.raises(NothingFitsError, match=r"400 MiB under host\.limit"):
-        restored(lab).fit()
+    assert "400 MiB under host.limit" in restored(lab).fit()[0].metrics["headroom"]["reason"]
     assert "Too large: resumable" in capsys.readouterr().out
     assert len(lab.events("start")) == 1
 
