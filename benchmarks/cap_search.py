@@ -7,7 +7,7 @@ from dataclasses import replace
 from benchmarks.runs import Result, Run
 from benchmarks.scenarios import replay
 from benchmarks.workloads import WORKLOADS
-from tune_headroom.sim import FixedCap
+from simulator import FixedCap
 
 
 def seconds(result: Result) -> float:

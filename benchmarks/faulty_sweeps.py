@@ -4,7 +4,7 @@ from collections import Counter
 
 import click
 
-from tests.sim.faulty import checked, scenario
+from tests.simulator.faulty import checked, scenario
 
 
 @click.command(help=__doc__)

@@ -22,7 +22,7 @@ def sweep(trials: int, *, plugin: bool) -> None:
     from benchmarks.scarce_ray import start_ray
     from integration.lab import agents
     from tune_headroom import MemoryAwareScheduler
-    from tune_headroom.tune.sweep import Sweep
+    from tune_headroom._ray.tune.sweep import Sweep
 
     sweeps: set[Sweep] = set()
     spent = [0.0]
@@ -38,7 +38,7 @@ def sweep(trials: int, *, plugin: bool) -> None:
 
         return call
 
-    for name in ("tick", "enqueue", "reported", "judged", "end", "forget"):
+    for name in ("tick", "enqueue", "reported", "end", "forget"):
         setattr(Sweep, name, timed(getattr(Sweep, name)))
 
     class Meter(tune.Callback):
@@ -54,7 +54,7 @@ def sweep(trials: int, *, plugin: bool) -> None:
             cells = [1000 * (time.monotonic() - self.since) / part]
             cells += [psutil.Process().memory_full_info().uss / MiB]
             for ours in sweeps:
-                state = (ours.planner, ours.narrator, ours.recorder)
+                state = (ours.ledger, ours.narrator, ours.recorder)
                 cells += [1000 * spent[0] / part, deep_size(state) / MiB]
                 cells += [agents()[0].memory_full_info().uss / MiB]
             figures = " | ".join(f"{cell:.1f}" for cell in cells)

@@ -6,6 +6,7 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from benchmarks.runs import OURS
 from benchmarks.summary import Cell, Summary
 
 _OURS, _RIVAL, _UNFINISHED = "#1f77b4", "#a9b0b8", "#f0d5d5"
@@ -29,7 +30,7 @@ def _draw_panel(axes: Axes, name: str, cells: dict[str, Cell]) -> None:
     longest = max(cell.worst("seconds") for cell in cells.values())
     for row, (policy, cell) in enumerate(cells.items()):
         seconds = cell.median("seconds")
-        color, text = (_OURS if policy == "headroom" else _RIVAL), f"{seconds:.0f}"
+        color, text = (_OURS if policy in OURS else _RIVAL), f"{seconds:.0f}"
         if cell.worst("lost"):
             color, text = _UNFINISHED, f"{text}, lost up to {cell.worst('lost'):.0f}"
         axes.barh(row, seconds, color=color)

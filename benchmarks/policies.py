@@ -9,7 +9,7 @@ from ray import tune
 from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search import BasicVariantGenerator
 
-from benchmarks.runs import Run
+from benchmarks.runs import OURS, Run
 from benchmarks.survive_kills import survive_kills
 from benchmarks.trainables import Training, hold_memory, train
 from benchmarks.workloads import WORKLOADS, Config, LogUniform, Workload
@@ -19,7 +19,7 @@ from tune_headroom.units import MiB
 def prepare_tuner(run: Run, *, storage: Path, log: Path) -> dict[str, Any]:
     """Import and patch what the policy needs, and return the arguments of its `Tuner`."""
     workload = WORKLOADS[run.workload]
-    retrying = run.policy not in ("stock", "headroom")
+    retrying = run.policy not in ("stock", *OURS)
     if retrying:
         survive_kills()
     return {
@@ -95,9 +95,9 @@ def _scheduler(run: Run, workload: Workload) -> Any:
     if workload.rungs:
         steps = len(workload.steps(workload.configs(run.seed)[0]))
         inner = ASHAScheduler(grace_period=workload.rungs[0], max_t=steps, reduction_factor=2)
-    if run.policy != "headroom":
+    if run.policy not in OURS:
         return inner
 
     from tune_headroom import MemoryAwareScheduler
 
-    return MemoryAwareScheduler(inner)
+    return MemoryAwareScheduler(inner, config={"fork": False} if run.policy == "unforked" else None)

@@ -7,7 +7,9 @@ from typing import Literal
 
 from benchmarks.workloads import Workload
 
-POLICIES = ("stock", "safe-cap", "best-cap", "retries", "oracle", "headroom")
+OURS = ("headroom", "unforked")
+"""With default settings, and with `fork: false`."""
+POLICIES = ("stock", "safe-cap", "best-cap", "retries", "oracle", *OURS)
 CAP_SEARCH = "cap-search"
 """The policy of runs that only look for the best cap."""
 
@@ -16,9 +18,9 @@ Ending = Literal["completed", "aborted", "timed out"]
 
 def policies_for(workload: Workload) -> tuple[str, ...]:
     if not workload.scarce:
-        return ("stock", "headroom")
+        return ("stock", *OURS)
     if workload.pool == "gpu":
-        return ("safe-cap", "best-cap", "headroom")
+        return ("safe-cap", "best-cap", *OURS)
     return POLICIES
 
 

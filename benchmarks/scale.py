@@ -1,49 +1,40 @@
-"""What the planner costs the driver in a large sweep, on simulated nodes."""
+"""What the state machine costs the driver in a large sweep, on simulated nodes."""
 
 import gc
 import random
 import sys
 import time
-from collections.abc import Mapping
 from types import FunctionType, ModuleType
-from typing import Any
 
 import click
 import numpy as np
 
-from tune_headroom.core.decisions import Decision
-from tune_headroom.core.planner import Planner
-from tune_headroom.core.readings import NodeReading
-from tune_headroom.sim import Hardware, Headroom, Job, Lags, Scenario, Step
+from simulator import Hardware, Headroom, Job, Lags, Scenario, Step
+from tune_headroom.core import events
+from tune_headroom.core.machine import Instruction, Machine
 from tune_headroom.units import GiB, MiB, format_bytes
 
+_KINDS = {
+    events.Reported: "result",
+    events.NodeRead: "reading",
+    events.Tick: "look that admits none",
+}
 
-class TimedPlanner(Planner):
+
+class TimedMachine(Machine):
     """Keeps the CPU seconds of each result, reading and admission."""
 
     costs: dict[str, list[float]]
 
-    def progressed(self, *args: Any, **kwargs: Any) -> None:
+    def handle(self, event: events.Event, now: float) -> list[Instruction]:
         began = time.thread_time()
-        super().progressed(*args, **kwargs)
-        self.costs["result"].append(time.thread_time() - began)
-
-    def read(
-        self, node_id: str, resources: Mapping[str, float], reading: NodeReading, now: float
-    ) -> None:
-        began = time.thread_time()
-        super().read(node_id, resources, reading, now)
-        self.costs["reading"].append(time.thread_time() - began)
-
-    def plan(self, now: float) -> list[Decision]:
-        began = time.thread_time()
-        decisions = super().plan(now)
+        instructions = super().handle(event, now)
         spent = time.thread_time() - began
-        if admitted := sum(decision.action == "admit" for decision in decisions):
+        if admitted := sum(getattr(each, "action", "") == "admit" for each in instructions):
             self.costs["admission"] += [spent / admitted] * admitted
-        else:
-            self.costs["look that admits none"].append(spent)
-        return decisions
+        elif kind := _KINDS.get(type(event)):
+            self.costs[kind].append(spent)
+        return instructions
 
 
 def deep_size(root: object) -> int:
@@ -73,19 +64,19 @@ def scenario(trials: int, nodes: int) -> Scenario:
 @click.option("--trials", default=10_000, show_default=True, type=click.IntRange(min=100))
 @click.option("--nodes", default=100, show_default=True, type=click.IntRange(min=1))
 def main(trials: int, nodes: int) -> None:
-    driver = Headroom(scenario(trials, nodes), planner_class=TimedPlanner)
+    driver = Headroom(scenario(trials, nodes), machine_class=TimedMachine)
     kinds = ("result", "admission", "reading", "look that admits none")
     costs: dict[str, list[float]] = {kind: [] for kind in kinds}
-    TimedPlanner.costs = costs
+    TimedMachine.costs = costs
     sizes = []
 
     def weigh() -> None:
-        sizes.append(deep_size(driver.planner))
+        sizes.append(deep_size(driver.runtime.ledger))
         driver.log.clear()
         driver.clock.after(60, weigh)
 
     driver.clock.after(60, weigh)
-    # Otherwise the collector would charge the simulator's own objects to the planner.
+    # Otherwise the collector would charge the simulator's own objects to the machine.
     gc.freeze()
     outcome = driver.run()
 

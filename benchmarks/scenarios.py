@@ -6,27 +6,24 @@ import statistics
 from collections.abc import Callable
 from dataclasses import replace
 
-from benchmarks.workloads import Config, Workload, loss
-from tune_headroom.sim import Hardware, Job, Scenario, Step
+from benchmarks.workloads import PROCESS_MIB, Config, Workload, loss
+from simulator import Hardware, Job, Scenario, Step
 from tune_headroom.units import GiB, MiB
 
 Shape = Callable[[float, int], list[tuple[float, float, bool]]]
 """From a trial's seconds and steps to its steps: seconds, share of its peak, whether it reports."""
 
 
-_FORKED_ACTOR = 35 * MiB
-_FORKED_STARTUP_CPU = 0.8
-_AGENT_AND_TEMPLATE = 200 * MiB
+_AGENT_AND_FORK_SERVER = 200 * MiB
+HOURS = 4 * 3600
+_CORES_PER_TRIAL = (0.5, 1.0, 2.0)
+"""Kept busy by a trial that asks Ray for one: by its loader's workers, say."""
 
 
 def under_plugin(scenario: Scenario) -> Scenario:
-    """Forked actors are smaller and start sooner, but the plugin's own processes take room."""
-    return replace(
-        scenario,
-        actor=_FORKED_ACTOR,
-        lags=replace(scenario.lags, startup_cpu=_FORKED_STARTUP_CPU),
-        nodes=[replace(node, room=node.room - _AGENT_AND_TEMPLATE) for node in scenario.nodes],
-    )
+    """Its own processes take room. Rivals start actors as cheaply, and pay nothing for that."""
+    nodes = [replace(node, room=node.room - _AGENT_AND_FORK_SERVER) for node in scenario.nodes]
+    return replace(scenario, nodes=nodes)
 
 
 def replay(workload: Workload, seed: int, trials: int | None = None) -> Scenario:
@@ -39,7 +36,8 @@ def replay(workload: Workload, seed: int, trials: int | None = None) -> Scenario
             else Step(seconds, int(mib * MiB))
             for seconds, mib in workload.steps(config)
         ]
-        return Job(f"t{index}", config, steps, loss(config, 0) if workload.rungs else 0.0)
+        score, cores = loss(config, 0) if workload.rungs else 0.0, workload.trainable == "xgboost"
+        return Job(f"t{index}", config, steps, score, cores=float(cores))
 
     room = workload.room_mib * MiB
     return Scenario(
@@ -48,7 +46,6 @@ def replay(workload: Workload, seed: int, trials: int | None = None) -> Scenario
             Hardware(8 * GiB if on_card else room, workload.cpus, 2, (room,) if on_card else ())
         ],
         gpus=1 / workload.cpus if on_card else 0.0,
-        cpu_bound=workload.trainable == "xgboost",
         reuse=workload.reuse_actors,
         learning=bool(workload.rungs),
         rungs=workload.rungs,
@@ -92,16 +89,17 @@ SHAPES: dict[str, Shape] = {
 def in_hours(workload: Workload, seed: int) -> Scenario:
     """The workload's configs as four-hour trials that validate, on a machine 16 times as large."""
     scenario, rng = replay(workload, seed), random.Random(seed)
+    cores = rng.choice(_CORES_PER_TRIAL)
     usual = statistics.median(job.seconds for job in scenario.jobs)
 
     def lengthened(job: Job) -> Job:
-        seconds = 4 * 3600 * job.seconds / usual * rng.uniform(0.95, 1.05)
-        host = 16 * (job.peak("host") + scenario.actor) - scenario.actor
+        seconds = HOURS * job.seconds / usual * rng.uniform(0.95, 1.05)
+        host = 16 * (job.peak("host") + PROCESS_MIB * MiB)
         steps = [
             Step(time, int(host * share), 0, reports)
             for time, share, reports in SHAPES["validating"](seconds, 0)
         ]
-        return replace(job, steps=steps)
+        return replace(job, steps=steps, cores=cores)
 
     return replace(
         scenario,
@@ -131,10 +129,12 @@ def _share_of_largest(law: str, config: Config, rng: random.Random) -> float:
     return float(shares[law] * rng.uniform(0.97, 1.0))
 
 
-def drawn(shape: str, seed: int, *, on_card: bool = False) -> tuple[Scenario, bool]:
+def drawn(
+    name: str, seed: int, *, on_card: bool = False, hours: bool = True, shape: Shape | None = None
+) -> tuple[Scenario, bool]:
     """A random scenario of one shape, and whether its configs explain its sizes."""
-    rng = random.Random(f"{shape}/{seed}/{on_card}")
-    seconds = (12, 300, 4 * 3600)[seed % 3]
+    rng, shape = random.Random(f"{name}/{seed}/{on_card}"), shape or SHAPES[name]
+    seconds, cores = HOURS if hours else (12, 300)[seed % 2], rng.choice(_CORES_PER_TRIAL)
     room = rng.choice((2, 4, 8) if seconds < 60 else (8, 32, 128)) * GiB
     card = rng.choice((8, 24, 80)) * GiB
     largest = (card if on_card else room) * rng.uniform(0.35, 0.8)
@@ -150,10 +150,11 @@ def drawn(shape: str, seed: int, *, on_card: bool = False) -> tuple[Scenario, bo
             Step(time, 256 * MiB, (part > 0.15) * int(300 * MiB + largest * share * part), reports)
             if on_card
             else Step(time, int(largest * share * part), 0, reports)
-            for time, part, reports in SHAPES[shape](length, count)
+            for time, part, reports in shape(length, count)
         ]
-        jobs.append(Job(f"t{index}", config, steps, abs(math.log10(config["lr"]) + 3)))
-    hardware = Hardware(room, rng.choice((8, 16, 32)), rng.choice((2, 8, 32)))
+        jobs.append(Job(f"t{index}", config, steps, loss(config, 0), cores=cores))
+    slots = rng.choice((8, 16, 32))
+    hardware = Hardware(room, slots, cores=slots)
     if on_card:
         hardware = replace(hardware, room=64 * GiB, cards=(card,) * rng.choice((1, 1, 2)))
     pruned = rng.random() < 0.25
@@ -171,17 +172,23 @@ def drawn(shape: str, seed: int, *, on_card: bool = False) -> tuple[Scenario, bo
 
 def plentiful(shape: str, seed: int) -> Scenario:
     """All slots' trials together take a fifth to a half of the room."""
-    scenario, _ = drawn(shape, seed)
-    hardware = replace(scenario.nodes[0], slots=(16, 32)[seed % 2])
+    scenario, _ = drawn(shape, seed, hours=seed % 3 == 2)
+    hardware = replace(scenario.nodes[0], slots=(slots := (16, 32)[seed % 2]), cores=slots)
     peaks = sorted(job.peak("host") + scenario.actor for job in scenario.jobs)
     room = int(sum(peaks[-hardware.slots :]) * random.Random(seed).uniform(2, 5))
     return replace(scenario, nodes=[replace(hardware, room=room)])
 
 
+def two_nodes(workload: Workload, seed: int) -> Scenario:
+    scenario = replay(workload, seed)
+    [node] = scenario.nodes
+    return replace(scenario, nodes=[node, replace(node, room=node.room * 3 // 4)])
+
+
 def twelve_growing(seed: int) -> Scenario:
     """Twelve trials without checkpoints start small and grow to a third of the room each."""
     rng, room = random.Random(seed), 3 * GiB
-    steps = [Step(1.0, (room // 3 - 110 * MiB) * done // 10) for done in range(1, 11)]
+    steps = [Step(1.0, (room // 3 - 100 * MiB) * done // 10) for done in range(1, 11)]
     jobs = [Job(f"t{index}", {"lr": rng.random()}, steps) for index in range(12)]
     return Scenario(jobs=jobs, nodes=[Hardware(room, (8, 12, 16)[seed % 3])], seed=seed)
 

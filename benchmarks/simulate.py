@@ -11,7 +11,7 @@ import click
 from benchmarks import scenarios
 from benchmarks.runs import ResultsFile, Run
 from benchmarks.workloads import WORKLOADS, Workload
-from tune_headroom.sim import FixedCap, Headroom, Oracle, Outcome, Scenario
+from simulator import FixedCap, Headroom, Oracle, Outcome, Scenario
 
 Family = Callable[[int], tuple[Scenario, bool]]
 """From a seed to a scenario, and whether its configs explain its sizes."""
@@ -28,15 +28,21 @@ def _replayed(workload: Workload, make: Callable[[Workload, int], Scenario]) -> 
 GROUPS: dict[str, dict[str, Family]] = {
     "benchmark": {name: _replayed(each, scenarios.replay) for name, each in WORKLOADS.items()},
     "hours": {
-        f"{name}-hours": _replayed(WORKLOADS[name], scenarios.in_hours)
-        for name in ("mixed", "heavy-tailed", "unrelated", "asha")
+        **{
+            f"{name}-hours": _replayed(WORKLOADS[name], scenarios.in_hours)
+            for name in ("mixed", "heavy-tailed", "unrelated", "asha")
+        },
+        **{f"drawn-{shape}": partial(scenarios.drawn, shape) for shape in scenarios.SHAPES},
     },
     "cases": {
         "twelve-growing": _explained(scenarios.twelve_growing),
+        "two-nodes": _replayed(WORKLOADS["mixed"], scenarios.two_nodes),
         "shared-card": _explained(partial(scenarios.shared_card, direct=False)),
         "shared-card-direct": _explained(partial(scenarios.shared_card, direct=True)),
     },
-    "hosts": {f"host-{shape}": partial(scenarios.drawn, shape) for shape in scenarios.SHAPES},
+    "minutes": {
+        f"quick-{shape}": partial(scenarios.drawn, shape, hours=False) for shape in scenarios.SHAPES
+    },
     "cards": {
         f"card-{shape}": partial(scenarios.drawn, shape, on_card=True)
         for shape in ("flat", "growing", "validating", "validating-late", "silent")

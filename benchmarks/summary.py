@@ -48,14 +48,14 @@ def summarise(results: Iterable[Result]) -> Summary:
     return {name: cells for name, cells in rows.items() if cells}
 
 
-def speedup(cells: dict[str, Cell], rival: str) -> float | None:
+def speedup(cells: dict[str, Cell], rival: str, policy: str = "headroom") -> float | None:
     """The rival's median time over ours, on the seeds that both ran.
 
     None where the times do not compare: a sweep that aborts or loses trials ends early.
     """
-    if rival not in cells or "headroom" not in cells:
+    if rival not in cells or policy not in cells:
         return None
-    pair = cells[rival], cells["headroom"]
+    pair = cells[rival], cells[policy]
     seeds = set.intersection(*({result.run.seed for result in cell.results} for cell in pair))
     theirs, ours = (Cell([r for r in cell.results if r.run.seed in seeds]) for cell in pair)
     if not seeds or theirs.count("aborted") or ours.worst("lost"):

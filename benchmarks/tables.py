@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from benchmarks.runs import OURS
 from benchmarks.summary import Cell, Summary, speedup
 from benchmarks.workloads import WORKLOADS, Workload
 
@@ -15,19 +16,15 @@ class SpeedTarget(NamedTuple):
     aim: float | None = None
 
 
-def speed_targets(workload: Workload) -> list[SpeedTarget]:
+def speed_targets(workload: Workload, policy: str) -> list[SpeedTarget]:
+    forked = policy == "headroom"
     if not workload.scarce:
-        return [SpeedTarget("stock", 1 / 1.07, aim=1 / 1.02)]
+        return [SpeedTarget("stock", 1 / 1.05, aim=1 / 1.02)]
     if workload.pool == "gpu":
         return [SpeedTarget("safe-cap", 2.5), SpeedTarget("best-cap", 1)]
     if workload.name == "mixed":
-        return [
-            SpeedTarget("safe-cap", 3),
-            SpeedTarget("best-cap", 1.3, aim=2),
-            SpeedTarget("oracle", 1),
-        ]
-    oracle = [SpeedTarget("oracle", 1 / 1.05)] if workload.config_explains_size else []
-    return [SpeedTarget("best-cap", 1, aim=1.5), *oracle]
+        return [SpeedTarget("best-cap", 1.8 if forked else 1.4, aim=2)]
+    return [SpeedTarget("best-cap", 1.4 if forked else 1.15, aim=2)]
 
 
 def results_table(summary: Summary) -> str:
@@ -55,24 +52,28 @@ def results_table(summary: Summary) -> str:
 
 def targets_table(summary: Summary) -> str:
     rows = [
-        (name, *row)
+        (name, policy, *row)
         for name, cells in summary.items()
-        if "headroom" in cells
-        for row in _target_rows(WORKLOADS[name], cells)
+        for policy in OURS
+        if policy in cells
+        for row in _target_rows(WORKLOADS[name], cells, policy)
     ]
-    return _markdown(("Workload", "Target", "Measured", "Must reach", "Aim"), rows) if rows else ""
+    header = ("Workload", "Policy", "Target", "Measured", "Must reach", "Aim")
+    return _markdown(header, rows) if rows else ""
 
 
-def _target_rows(workload: Workload, cells: dict[str, Cell]) -> Iterator[tuple[str, ...]]:
-    for rival, must, aim in speed_targets(workload):
+def _target_rows(
+    workload: Workload, cells: dict[str, Cell], policy: str
+) -> Iterator[tuple[str, ...]]:
+    for rival, must, aim in speed_targets(workload, policy):
         if rival in cells:
-            ratio = speedup(cells, rival)
+            ratio = speedup(cells, rival, policy)
             verdicts = [
                 _verdict(_ratio(goal), ratio is not None and ratio >= goal) if goal else ""
                 for goal in (must, aim)
             ]
             yield (f"speed-up over {rival}", _ratio(ratio) or "no comparison", *verdicts)
-    lost, repeated, kills = map(cells["headroom"].worst, ("lost", "repeated", "kills"))
+    lost, repeated, kills = map(cells[policy].worst, ("lost", "repeated", "kills"))
     yield "trials lost, worst seed", f"{lost:g}", _verdict("0", not lost), ""
     yield (
         "work repeated, worst seed",

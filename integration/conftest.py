@@ -50,7 +50,7 @@ def no_cluster(clusters):
 
 @pytest.fixture(scope="session")
 def forks():
-    from tune_headroom.tune.internals.support import ray_forks
+    from tune_headroom._ray.support import ray_forks
 
     return ray_forks()
 

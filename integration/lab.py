@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 import psutil
 from ray import tune
 
-from tune_headroom.explain import journal
+from tune_headroom import journal
 
 CHATTY = {"verbose": None}
 """Tune's default, at which its reporters read each result too."""
@@ -81,12 +81,12 @@ def _descendants_named(text):
 
 
 def agents():
-    """Those on the raylets that this process started, like the templates below."""
+    """Those on the raylets that this process started, like the fork servers below."""
     return _descendants_named("ray::HeadroomAgent")
 
 
-def templates():
-    named = _descendants_named("forking/template.py")
+def fork_servers():
+    named = _descendants_named("forkserver/server.py")
     return [process for process in named if process.parent() not in named]
 
 

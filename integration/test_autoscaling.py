@@ -19,7 +19,7 @@ def workers():
 
 
 def test_a_cluster_grows_from_zero_then_for_memory_and_gives_an_idle_node_back(lab, monkeypatch):
-    monkeypatch.setattr("tune_headroom.tune.scaling._IDLE_S", 2)
+    monkeypatch.setattr("tune_headroom._ray.scaling._IDLE_S", 2)
 
     def trial(config):
         """The first to start lasts until some node has been taken back."""

@@ -126,7 +126,7 @@ def test_bundles_that_must_be_spread_take_turns_with_the_clusters_cpus(lab, node
 
 @slow
 def test_a_silent_node_gets_no_trials_and_is_named(lab, nodes, monkeypatch):
-    monkeypatch.setattr("tune_headroom.tune.watch._SILENT_S", 3)
+    monkeypatch.setattr("tune_headroom.diagnostics.watch._SILENT_S", 3)
     both = {nodes.add(cpus=1).node_id, nodes.add(cpus=1).node_id}
     silenced = []
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from hatchling.builders.wheel import WheelBuilder
 
 from tune_headroom.demo import TRIALS
-from tune_headroom.explain.history import History
-from tune_headroom.explain.report import FILE_NAME
+from tune_headroom.journal.history import History
+from tune_headroom.report.page import FILE_NAME
 from tune_headroom.units import GiB, MiB
 
 ROOT = Path(__file__).parent.parent

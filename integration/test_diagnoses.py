@@ -24,7 +24,7 @@ from tune_headroom import (
     StalledError,
     TooLargeToShipError,
 )
-from tune_headroom.tune import watch
+from tune_headroom.diagnostics import watch
 from tune_headroom.units import GiB, MiB
 
 QUICK = {"mib": 1, "seconds": 0.05}

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import ray
 
-from tune_headroom.explain import journal
+from tune_headroom import journal
 from tune_headroom.units import MiB
 
 EXAMPLES = Path(__file__).parent.parent / "examples"

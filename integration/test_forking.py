@@ -14,7 +14,7 @@ import threadpoolctl
 from ray import tune
 
 from integration import trainables
-from integration.lab import CHATTY, finished, templates, wait_until, when
+from integration.lab import CHATTY, finished, fork_servers, wait_until, when
 from tune_headroom import MemoryAwareScheduler
 from tune_headroom.units import GiB
 
@@ -71,16 +71,16 @@ def test_a_fork_has_what_a_stock_actor_has_and_its_own_random_numbers(lab, clust
             start["same"]["environ"]["PYTHONPATH"] = list(dict.fromkeys(path.split(os.pathsep)))
     assert all(fork["same"] == usual["same"] for fork in forks)
     assert all(len(set(values)) == 3 for values in zip(*(f["own"] for f in forks), strict=True))
-    wait_until(lambda: not templates())
+    wait_until(lambda: not fork_servers())
 
 
-def test_a_suspended_trial_outlives_its_template_and_the_next_gets_a_new_one(lab, cluster):
+def test_a_suspended_trial_outlives_its_fork_server_and_the_next_gets_a_new_one(lab, cluster):
     def kill_it():
-        [template] = templates()
+        [server] = fork_servers()
         trial = psutil.Process(lab.events("start")[0]["pid"])
         trial.suspend()
         wait_until(lab.stopped_processes)
-        template.kill()
+        server.kill()
         wait_until(lambda: not lab.stopped_processes())
         lab.signal("killed")
 
@@ -179,4 +179,4 @@ def test_forks_under_a_launcher_lead_their_own_groups_and_are_measured(lab, clus
         (True, True)
     ] * 4
     assert max(sample["ours"] for sample in lab.journal("sample")) > 200 * 2**20
-    wait_until(lambda: not templates())
+    wait_until(lambda: not fork_servers())

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 import time
 from multiprocessing.shared_memory import SharedMemory
 from pathlib import Path
@@ -34,8 +35,8 @@ def helpers():
         while f'"{event}"' not in Path(config["log"]).read_text():
             time.sleep(0.05)
 
-    def grow(mib, each=lambda: time.sleep(0.02)):
-        return [each() or trainables.touch(10) for _ in range(mib // 10)]
+    def grow(mib):
+        return [time.sleep(0.02) or trainables.touch(10) for _ in range(mib // 10)]
 
     return after, grow
 
@@ -49,7 +50,7 @@ def test_a_held_trial_that_owns_a_lock_is_let_through(lab, cluster):
             after(config, "loaded")
             with lock:
                 trainables.log(config, "locked")
-                grow(340)
+                grow(380)
         else:
             with trainables.touch(330):
                 trainables.log(config, "loaded")
@@ -63,12 +64,13 @@ def test_a_held_trial_that_owns_a_lock_is_let_through(lab, cluster):
 
 
 def test_a_timeout_that_a_hold_trips_is_not_the_users_and_uses_no_retry(lab, cluster):
-    after, grow = helpers()
+    after, _ = helpers()
+    loader = "import time; [time.sleep(0.01) or b'x' * (10 << 20) for _ in range(36)]"
 
     def train(config):
         if config["second"]:
             after(config, "loaded")
-            grow(360, lambda: subprocess.run(["sleep", "0.05"], timeout=1).stdout)
+            subprocess.run([sys.executable, "-c", loader], timeout=4)
         else:
             with trainables.touch(330):
                 trainables.log(config, "loaded")
@@ -77,9 +79,9 @@ def test_a_timeout_that_a_hold_trips_is_not_the_users_and_uses_no_retry(lab, clu
                     tune.report({"loss": 1})
         tune.report({"loss": 1})
 
-    results = two_that_seem_small(lab, train, reports=20)
+    results = two_that_seem_small(lab, train, reports=25)
     assert not results.errors
-    assert [result.metrics["training_iteration"] for result in results] == [20, 1]
+    assert [result.metrics["training_iteration"] for result in results] == [25, 1]
     [rerun] = lab.journal("rerun")
     assert "TimeoutExpired" in rerun["reason"]
     assert all(hold["t"] < rerun["t"] for hold in lab.journal("hold"))

@@ -10,12 +10,12 @@ from ray import tune
 from integration import trainables
 from integration.lab import CHATTY, finished
 from tune_headroom import MemoryAwareScheduler, StalledError
-from tune_headroom.core.planner import Planner
+from tune_headroom._ray import fleet
+from tune_headroom._ray.tune.launcher import Launcher
+from tune_headroom.core.backfill import Round
+from tune_headroom.diagnostics.stalls import Stalls
 from tune_headroom.estimate import LearnedEstimator
 from tune_headroom.node.agent import HeadroomAgent
-from tune_headroom.tune import fleet
-from tune_headroom.tune.internals.launcher import Launcher
-from tune_headroom.tune.stalls import Stalls
 from tune_headroom.units import MiB
 
 
@@ -59,7 +59,7 @@ def failing_once(monkeypatch, owner, name, *, after):
 
 
 def test_a_fault_in_mid_round_strands_no_trial(lab, cluster, monkeypatch):
-    failing_once(monkeypatch, Planner, "_new_lease", after=2)
+    failing_once(monkeypatch, Round, "_launch", after=2)
     assert finished(three_trials(lab)) == 3
     assert said(lab, "RuntimeError: planted") == 1
 
@@ -67,7 +67,7 @@ def test_a_fault_in_mid_round_strands_no_trial(lab, cluster, monkeypatch):
 def test_a_guard_that_keeps_failing_is_named_once_and_ends_no_sweep(lab, cluster, monkeypatch):
     class Broken(HeadroomAgent):
         def _tick(self):
-            self._warden._measure = lambda *_: 1 / 0
+            self._rounds.platform.look = lambda *_: 1 / 0
             return super()._tick()
 
     monkeypatch.setattr(fleet, "_RemoteAgent", ray.remote(num_cpus=0)(Broken))

@@ -13,9 +13,8 @@ from ray.tune.schedulers import ASHAScheduler
 
 from integration.contract_trainables import resumable
 from integration.lab import when
-from tune_headroom import MemoryAwareScheduler, trial_table
+from tune_headroom import MemoryAwareScheduler, journal, trial_table
 from tune_headroom.cli import main
-from tune_headroom.explain import journal
 
 # Without keys and a region, the S3 client would ask the cloud's metadata address for them.
 ACCOUNT = {

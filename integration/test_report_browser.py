@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.explain.journals import FORMAT_1, MARKUP, Script, busy_sweep
-from tune_headroom.explain.report import write_report
+from tests.journal.journals import FORMAT_1, MARKUP, Script, busy_sweep
+from tune_headroom.report.page import write_report
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="chromium is not on PATH")

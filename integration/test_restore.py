@@ -19,9 +19,9 @@ from tune_headroom import (
     HeadroomError,
     MemoryAwareLimiter,
     MemoryAwareScheduler,
+    pickling,
     protect,
 )
-from tune_headroom.tune import pickling
 
 slow = pytest.mark.slow
 

@@ -9,7 +9,7 @@ import ray
 from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from tune_headroom.tune.steering import Steering
+from tune_headroom._ray.steering import Steering
 
 CARDS = ["4", "2", "7", "5"]
 

@@ -10,7 +10,7 @@ import pytest
 import ray
 
 from integration import trainables
-from integration.lab import Lab, agents, finished, templates, wait_until
+from integration.lab import Lab, agents, finished, fork_servers, wait_until
 from integration.test_guard import hold_the_second
 from tune_headroom import MemoryAwareScheduler
 
@@ -45,7 +45,7 @@ def other_driver(folder, mib=0):
 
 
 @pytest.mark.slow
-def test_two_sweeps_share_one_kill_line_and_both_get_on(lab, clusters):
+def test_two_sweeps_share_one_kill_line_and_take_turns_to_the_end(lab, clusters):
     """Either alone would fill the room, and Ray has CPUs for all of both."""
     clusters.start(cpus=16, room=3000)
     with other_driver(lab.folder / "other", mib=500) as (driver, other):
@@ -55,7 +55,9 @@ def test_two_sweeps_share_one_kill_line_and_both_get_on(lab, clusters):
         assert driver.wait(120) == 0
     assert "memory" not in {end["outcome"] for each in (lab, other) for end in each.journal("end")}
     starts = [[start["at"] for start in each.events("start")] for each in (lab, other)]
-    assert max(min(times) for times in starts) < min(max(times) for times in starts)
+    # By the time that either has started its last trial, the other has started most of its own.
+    first_to_end = min(map(max, starts))
+    assert all(sum(at <= first_to_end for at in times) > TRIALS / 2 for times in starts)
 
 
 @pytest.mark.usefixtures("cluster")
@@ -63,6 +65,6 @@ def test_a_killed_driver_leaves_nothing_suspended_and_nothing_running(lab, forks
     with other_driver(lab.folder / "other") as (driver, other):
         wait_until(other.stopped_processes)
         assert agents()
-        assert bool(templates()) == forks
+        assert bool(fork_servers()) == forks
         driver.kill()
-        wait_until(lambda: not (other.stopped_processes() or agents() or templates()))
+        wait_until(lambda: not (other.stopped_processes() or agents() or fork_servers()))

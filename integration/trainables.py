@@ -25,7 +25,7 @@ def log(config, event, trial=None, **fields):
     trial = trial or tune.get_context().get_trial_id()
     record = {"event": event, "trial": trial, "at": time.time(), "pid": os.getpid(), **fields}
     record["node"] = ray.get_runtime_context().get_node_id()
-    record["forked"] = "template.py" in " ".join(psutil.Process().parent().cmdline()[:2])
+    record["forked"] = "server.py" in " ".join(psutil.Process().parent().cmdline()[:2])
     with Path(config["log"]).open("a") as file:
         file.write(json.dumps(record) + "\n")
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 from click.testing import CliRunner
 
-from tests.explain.journals import Script, busy_sweep
+from tests.journal.journals import Script, busy_sweep
 from tune_headroom import cli
 from tune_headroom.cli import main
 

@@ -13,21 +13,22 @@ for name in ("fork", "getuid", "pread", "sched_getaffinity", "setsid", "setpgrp"
 del signal.SIGSTOP, signal.SIGCONT, signal.SIGKILL
 sys.modules.update(fcntl=None, resource=None)
 psutil.LINUX, real_platform, sys.platform = False, sys.platform, "darwin"
-from tune_headroom.forking.request import hook_folder
-from tune_headroom.forking import folders
-from tune_headroom.node import agent, board
+from tune_headroom.forkserver.request import hook_folder
+from tune_headroom.forkserver import folders
+from tune_headroom.node import agent
+from tune_headroom.node import registry
 assert hook_folder({}, {}) is None
 sys.platform = real_platform
 
 for module in pkgutil.walk_packages(tune_headroom.__path__, "tune_headroom."):
-    if not module.name.startswith(("tune_headroom.forking.", "tune_headroom.demo")):
+    if not module.name.startswith(("tune_headroom.forkserver.", "tune_headroom.demo", "tune_headroom._ray.worker")):
         __import__(module.name)
 
 from tune_headroom.config.sizes import PoolRule
 from tune_headroom.core.readings import Orders
-from tune_headroom.node.warden import Brief
+from tune_headroom.node.platform import Brief
 
-board.shared_directory = folders.shared_directory = lambda: Path(sys.argv[1])
+registry.shared_directory = folders.shared_directory = lambda: Path(sys.argv[1])
 node = agent.HeadroomAgent(Brief("standin", PoolRule(), PoolRule()), "node", {})
 reading = node.sync(Orders())
 node.close()

@@ -23,7 +23,7 @@ def main(trials, faults, seed):
         from integration.chaos.differential import compare
         from integration.chaos.storm import ROOM_MIB, Storm
         from integration.clusters import Clusters
-        from tune_headroom.tune.internals.support import ray_forks
+        from tune_headroom._ray.support import ray_forks
 
         clusters, folder = Clusters(), Path(tempfile.mkdtemp(prefix="chaos-"))
         try:

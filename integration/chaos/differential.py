@@ -12,7 +12,8 @@ from integration.lab import Lab, wait_until
 from tune_headroom import MemoryAwareScheduler
 
 _SAFE_CAP = 2
-_LIMIT = {"host": {"limit": f"{_SAFE_CAP * (habits.LARGEST_MIB + 130)}MiB"}}
+_LIMIT = {"host": {"limit": f"{habits.LARGEST_MIB * 3 // 2}MiB"}}
+"""Stock Tune has the whole machine, so its cap is safe."""
 _TRIALS_PER_SWEEP = 10
 _HANG_S = 280
 _REMEDIES = ("hold", "turn", "pause", "evict", "rerun")

@@ -13,10 +13,10 @@ import psutil
 import ray
 
 from integration.chaos.driver import STEPS
-from integration.lab import Lab, agents, templates, wait_until
+from integration.lab import Lab, agents, fork_servers, wait_until
 
 ROOM_MIB = 2200
-_WEIGHTS = {"outsider": 7, "agent killed": 5, "template killed": 1, "stall": 4, "interrupt": 2}
+_WEIGHTS = {"outsider": 7, "agent killed": 5, "fork server killed": 1, "stall": 4, "interrupt": 2}
 _HANG_S = 120
 _LONGEST_SUSPENSION_S = 30
 _OUTSIDER = (
@@ -30,7 +30,7 @@ class Storm:
     def __init__(self, seed, faults, *, forks=True):
         self.tally = Counter()
         self._seed, self._rng = seed, random.Random(seed)
-        weights = {kind: n for kind, n in _WEIGHTS.items() if forks or kind != "template killed"}
+        weights = {kind: n for kind, n in _WEIGHTS.items() if forks or kind != "fork server killed"}
         kinds = [kind for kind, weight in weights.items() for _ in range(weight)]
         self._to_come = [*weights, *self._rng.choices(kinds, k=faults)][:faults]
         self._rng.shuffle(self._to_come)
@@ -61,7 +61,7 @@ class Storm:
                 self._driver = subprocess.Popen([*command, str(trials)], stdout=log, stderr=log)
             interrupted = self._harass()
             assert self._driver.returncode == 0, f"the driver failed: see {lab.folder}/driver.log"
-            wait_until(lambda: not (lab.stopped_processes() or agents() or templates()))
+            wait_until(lambda: not (lab.stopped_processes() or agents() or fork_servers()))
             ends = json.loads((lab.folder / "ends.json").read_text())
             assert not [end for end in ends if end["error"]], f"a trial was lost in {lab.folder}"
         assert [end["step"] for end in ends] == [STEPS] * trials, f"cut short in {lab.folder}"
@@ -104,7 +104,7 @@ class Storm:
         elif kind == "interrupt":
             self._driver.send_signal(signal.SIGINT)
         else:
-            for target in agents() if kind == "agent killed" else templates():
+            for target in agents() if kind == "agent killed" else fork_servers():
                 with suppress(psutil.NoSuchProcess):
                     target.kill()
                     return True

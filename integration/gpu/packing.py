@@ -1,23 +1,28 @@
-"""Runs PyTorch processes on a real card as the shipped planner and warden say, without Ray."""
+"""Runs PyTorch processes on a real card as the shipped loop and monitor say, without Ray."""
 
 import os
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 from tune_headroom.config.sizes import PoolRule
-from tune_headroom.core.ledger import Demand
-from tune_headroom.core.planner import Planner
-from tune_headroom.forking.folders import WORKER_VARIABLE, sweep_directory
-from tune_headroom.node.slot import slot_path
-from tune_headroom.node.warden import Brief, Warden
+from tune_headroom.core import events
+from tune_headroom.core.machine import Machine
+from tune_headroom.core.readings import Orders
+from tune_headroom.core.state import Demand
+from tune_headroom.forkserver.folders import WORKER_VARIABLE, sweep_directory
+from tune_headroom.node.agent import Rounds
+from tune_headroom.node.platform import Brief
 from tune_headroom.probes.host import HostProbe, RayMonitor
+from tune_headroom.runtime import Runtime
+from tune_headroom.trial.slot import slot_path
 
 NODE = "here"
 TRIAL = """
 import sys, time, pathlib, torch
-from tune_headroom.node.gatekeeper import Gatekeeper
+from tune_headroom.trial.gate import Gatekeeper
 keeper = Gatekeeper(pathlib.Path(sys.argv[1]), gpus=0.125)
 keeper.begin(int(sys.argv[2]), wait=True)
 block = torch.ones(int(float(sys.argv[3]) * 2**30), dtype=torch.uint8, device="cuda")
@@ -39,59 +44,78 @@ class Outcome:
     most_held: int = 0
 
 
-def pack(sizes_gib, card, deadline):
-    brief = Brief(f"check{os.getpid()}", PoolRule(), PoolRule(), driver=os.getpid())
-    environ = {**os.environ, "CUDA_VISIBLE_DEVICES": card.uuid}
-    warden = Warden(brief, NODE, HostProbe(RayMonitor(enabled=False)), environ, os.getpid())
-    planner, running, outcome = Planner(), {}, Outcome()
-    demand = Demand((("CPU", 1.0), ("GPU", 0.125)))
-    for index, size in enumerate(sizes_gib):
-        planner.enqueue(str(index), {"size": size}, demand, time.monotonic())
+class Packing:
+    """Processes on this machine, as the backend of the shipped loop."""
 
-    def start(lease):
-        slot = slot_path(sweep_directory(brief.sweep, NODE), lease.worker)
-        arguments = [slot, lease.id, sizes_gib[int(lease.ticket.trial)]]
-        process = subprocess.Popen(
+    def __init__(self, sizes_gib, card):
+        self.outcome, self.running, self.pause = Outcome(), {}, 0.0
+        self._sizes, self._orders = sizes_gib, Orders()
+        self._brief = Brief(f"check{os.getpid()}", PoolRule(), PoolRule(), driver=os.getpid())
+        self._environ = {**os.environ, "CUDA_VISIBLE_DEVICES": card.uuid}
+        probe = HostProbe(RayMonitor(enabled=False))
+        self.rounds = Rounds(self._brief, NODE, probe, self._environ, os.getpid())
+        self.runtime = Runtime(self, Machine())
+        demand = Demand((("CPU", 1.0), ("GPU", 0.125)))
+        for index, size in enumerate(sizes_gib):
+            self.runtime.handle(events.Queued(str(index), {"size": size}, demand))
+
+    now = staticmethod(time.monotonic)
+
+    def news(self):
+        self.pause = self.rounds.tick(self._orders)
+        reading = self.rounds.reading()
+        self.outcome.most_held = max(self.outcome.most_held, reading.pools[1].ours)
+        return [events.NodeRead(NODE, {"CPU": 8, "GPU": 1}, reading, self.now())]
+
+    def send(self, orders, changed, *, busy):
+        self._orders = orders(NODE)
+
+    def record(self, entry):
+        assert not isinstance(entry, events.Fault), entry
+
+    def contained(self, doing):
+        return nullcontext()
+
+    def carry_out(self, decision):
+        assert decision.action == "start", decision
+        attempt, sweep = self.runtime.ledger.attempt(decision.trial), self._brief.sweep
+        slot = slot_path(sweep_directory(sweep, NODE), attempt.worker)
+        arguments = [slot, attempt.lease, self._sizes[int(decision.trial)]]
+        self.running[attempt] = process = subprocess.Popen(
             [sys.executable, "-c", TRIAL, *map(str, arguments)],
-            env={**environ, WORKER_VARIABLE: f"{brief.sweep}/{lease.worker}"},
+            env={**self._environ, WORKER_VARIABLE: f"{sweep}/{attempt.worker}"},
             stdout=subprocess.PIPE,
         )
         os.set_blocking(process.stdout.fileno(), False)
-        running[lease] = process
 
-    def follow(lease, process, now):
-        ended = process.poll() is not None
+    def follow(self, attempt, process):
+        trial, ended = attempt.ticket.trial, process.poll() is not None
         for line in (process.stdout.read() or b"").splitlines():
             worked, host, gpu = map(float, line.split())
-            peaks = {"host": int(host), "gpu": int(gpu)}
-            planner.progressed(lease, worked, peaks, now, is_report=True)
+            self.runtime.handle(
+                events.Reported(trial, worked, {"host": int(host), "gpu": int(gpu)})
+            )
         if ended:
-            outcome.exit_codes.append(running.pop(lease).returncode)
-            outcome.peaks[int(lease.ticket.trial)] = lease.peak("gpu")
-            planner.end(lease, now)
-            planner.conclude(lease, complete=True, failed=False)
-            planner.forget(lease.ticket.trial)
+            self.outcome.exit_codes.append(self.running.pop(attempt).returncode)
+            self.outcome.peaks[int(trial)] = attempt.course.peak("gpu")
+            self.runtime.handle(events.Ended(trial, "complete"))
+            self.runtime.handle(events.Forgotten(trial))
 
+
+def pack(sizes_gib, card, deadline):
+    packing = Packing(sizes_gib, card)
+    outcome, ledger = packing.outcome, packing.runtime.ledger
     try:
-        while planner.tickets:
-            now = time.monotonic()
-            assert now < deadline, planner.blocked
-            warden.orders = planner.orders(NODE)
-            pause = warden.tick()
-            reading = warden.reading()
-            planner.read(NODE, {"CPU": 8, "GPU": 1}, reading, now)
-            for decision in planner.plan(now):
-                assert decision.action not in ("withdraw", "decline"), decision
-                if decision.action == "start":
-                    start(planner.tickets[decision.trial].lease)
-            for lease, process in list(running.items()):
-                follow(lease, process, now)
-            at_once = sum(lease.phase == "running" for lease in running)
+        while ledger.tickets:
+            assert time.monotonic() < deadline, [node.wait for node in ledger.blocked]
+            packing.runtime.tick()
+            for attempt, process in list(packing.running.items()):
+                packing.follow(attempt, process)
+            at_once = sum(attempt.course.began for attempt in packing.running)
             outcome.most_at_once = max(outcome.most_at_once, at_once)
-            outcome.most_held = max(outcome.most_held, reading.pools[1].ours)
-            time.sleep(pause)
+            time.sleep(packing.pause)
     finally:
-        warden.close()
-        for process in running.values():
+        packing.rounds.platform.close()
+        for process in packing.running.values():
             process.kill()
     return outcome

@@ -3,6 +3,7 @@
 from pathlib import Path
 from unittest import mock
 
+import psutil
 import pytest
 import ray
 from ray._raylet import DASHBOARD_AGENT_LISTEN_PORT_NAME, persist_port
@@ -42,10 +43,10 @@ class Job:
     def read(self, name, key):
         return int(dict(map(str.split, (self.path / name).read_text().splitlines()))[key])
 
-    def leave(self, mib):
+    def leave(self, mib, *, under="memory.max"):
         """Sets a limit that far from what is in use."""
         used = self.read("memory.stat", "anon") + self.read("memory.stat", "shmem")
-        self.set("memory.max", used + mib * MiB)
+        self.set(under, used + mib * MiB)
 
     @property
     def kills(self):
@@ -98,6 +99,25 @@ def test_no_kill_under_the_limit_and_no_loss_when_it_is_lowered(lab, job):
     first, *_, last = lab.journal("pool")
     assert first["source"] == "cgroup /job memory.max"
     assert last["limit"] < first["limit"]
+
+
+def test_memory_high_is_a_limit_and_swap_is_no_room(lab, job):
+    wait_until(lambda: job.read("memory.stat", "anon") < 50 * MiB)
+    job.set("memory.max", "max")
+    job.set("memory.swap.max", "max")
+    job.leave(ROOM_FOR_TWO, under="memory.high")
+    swap, swapped = job.path / "memory.swap.current", []
+    try:
+        assert (
+            sweep(lab, MemoryAwareScheduler(), lambda: swapped.append(int(swap.read_text()))) == 3
+        )
+    finally:
+        job.set("memory.high", "max")
+        job.set("memory.swap.max", 0)
+    print(max(swapped) // MiB, "MiB swapped; up to", lab.most_at_once, "at once")
+    assert psutil.swap_memory().total > TRIAL["mib"] * MiB, "the guest has no swap to resist"
+    assert lab.journal("pool")[0]["source"] == "cgroup /job memory.high"
+    assert max(swapped) < TRIAL["mib"] * MiB / 2
 
 
 def test_stock_tune_loses_trials_to_the_kernel(lab, job):

@@ -4,34 +4,34 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tune_headroom._ray.tune.limiter import MemoryAwareLimiter
     from tune_headroom.config import ConfigError, HeadroomConfig
-    from tune_headroom.explain.table import trial_story, trial_table
-    from tune_headroom.tune.captures import largest_captures
-    from tune_headroom.tune.errors import (
+    from tune_headroom.diagnostics.captures import largest_captures
+    from tune_headroom.errors import (
         HeadroomError,
         NothingFitsError,
         StalledError,
         TooLargeToShipError,
     )
-    from tune_headroom.tune.internals.limiter import MemoryAwareLimiter
-    from tune_headroom.tune.internals.restore import protect
-    from tune_headroom.tune.scheduler import MemoryAwareScheduler
+    from tune_headroom.protection import protect
+    from tune_headroom.report.table import trial_story, trial_table
+    from tune_headroom.scheduler import MemoryAwareScheduler
 
 # Imported on first use: the command line and the node's agent need no Ray Tune.
 _HOMES = {
     "ConfigError": "config",
     "HeadroomConfig": "config",
-    "HeadroomError": "tune.errors",
-    "MemoryAwareLimiter": "tune.internals.limiter",
-    "MemoryAwareScheduler": "tune.scheduler",
-    "MemoryAwareVariants": "tune.internals.limiter",  # For pickles only.
-    "NothingFitsError": "tune.errors",
-    "StalledError": "tune.errors",
-    "TooLargeToShipError": "tune.errors",
-    "largest_captures": "tune.captures",
-    "protect": "tune.internals.restore",
-    "trial_story": "explain.table",
-    "trial_table": "explain.table",
+    "HeadroomError": "errors",
+    "MemoryAwareLimiter": "_ray.tune.limiter",
+    "MemoryAwareScheduler": "scheduler",
+    "MemoryAwareVariants": "_ray.tune.limiter",  # For pickles only.
+    "NothingFitsError": "errors",
+    "StalledError": "errors",
+    "TooLargeToShipError": "errors",
+    "largest_captures": "diagnostics.captures",
+    "protect": "protection",
+    "trial_story": "report.table",
+    "trial_table": "report.table",
 }
 
 __all__ = [

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import click
 
-from tune_headroom.explain.terminal import plain
+from tune_headroom.terminal import plain
 
 _WATCH_EVERY_S = 2.0
 
@@ -38,7 +38,7 @@ def main() -> None:
 @click.argument("file", type=click.Path(path_type=Path))
 def check(file: Path) -> None:
     """Check a settings FILE, and show what each value comes to on this machine."""
-    from tune_headroom.explain.check import check_file
+    from tune_headroom.report.check import check_file
 
     with _without_traceback(ValueError):  # A ConfigError, or a bad RAY_* variable.
         _echo(check_file(file))
@@ -70,8 +70,8 @@ def demo(storage: Path | None) -> None:
 )
 def report(experiment: str, output: Path | None) -> None:
     """Write an HTML report on the experiment in DIR, a local folder or a URI."""
-    from tune_headroom.explain.journal import JournalError
-    from tune_headroom.explain.report import write_report
+    from tune_headroom.journal.files import JournalError
+    from tune_headroom.report.page import write_report
 
     with _without_traceback(JournalError, OSError):
         _echo(write_report(experiment, output))
@@ -83,7 +83,7 @@ def report(experiment: str, output: Path | None) -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object on a line.")
 def status(experiment: str | None, watch: bool, as_json: bool) -> None:
     """Show this machine's memory, or who runs and who waits in the experiment in DIR."""
-    from tune_headroom.explain import machine_status, sweep_status
+    from tune_headroom.report import machine_status, sweep_status
 
     describe = machine_status.describe if experiment is None else sweep_status.describe
     with _without_traceback(ValueError, OSError):

@@ -3,8 +3,8 @@ import random
 import pytest
 
 from tune_headroom.core.declines import Declines
-from tune_headroom.core.ledger import Demand, Ticket
 from tune_headroom.core.policy import Policy
+from tune_headroom.core.state import Demand, Ticket
 from tune_headroom.units import GiB, MiB
 
 ROOM = 8 * GiB

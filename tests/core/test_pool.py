@@ -1,5 +1,4 @@
 from tune_headroom.core.holder import Holder
-from tune_headroom.core.policy import Policy
 from tune_headroom.core.pool import Pool
 from tune_headroom.core.readings import PoolReading
 from tune_headroom.units import GiB, MiB
@@ -12,7 +11,7 @@ def reading(free, *outsiders, kind="host", **fields):
 
 
 def pool(first):
-    return Pool(first, Policy().pools[first.kind], now=0.0)
+    return Pool(first, now=0.0)
 
 
 def test_small_programs_that_were_there_first_are_background():

@@ -2,68 +2,55 @@ import random
 
 import pytest
 
+from tests.core import scene as plain
+from tests.core.scene import ROOM
+from tune_headroom.core import events, tracking
 from tune_headroom.core.holder import Holder
-from tune_headroom.core.ledger import Demand
 from tune_headroom.core.oom import OutOfMemory
-from tune_headroom.core.planner import Planner
-from tune_headroom.core.readings import GuardEvent, NodeReading, PoolReading, WorkerReading
+from tune_headroom.core.readings import GuardEvent, WorkerReading
 from tune_headroom.units import GiB, MiB
 
-ROOM = 8 * GiB
 RAISED = OutOfMemory("host")
 
 
-class Scene:
+class Scene(plain.Scene):
     """One trial, read and failed by hand."""
 
     def __init__(self, other_rooms=(), *, desktop=0, files=0):
-        self.planner, self.now, self.oom_kills = Planner(), 100.0, 0
-        self.desktop, self.files = desktop, files
-        self.read()
+        super().__init__()
+        self.desktop, self.files, self.oom_kills = desktop, files, 0
         self.queue()
         for index, room in enumerate(other_rooms):
-            pool = PoolReading(f"{index}/host", "host", "host memory", room, "RAM", room, 0, 0)
-            self.planner.read(str(index), {"CPU": 1}, NodeReading((pool,), {}), self.now)
+            super().read(node=str(index), room=room)
 
-    def queue(self):
-        self.ticket = self.planner.enqueue("t", {}, Demand(), self.now)
-        self.read()
-        self.planner.plan(self.now)
-        self.lease = self.ticket.lease
+    def queue(self, **reading):
+        self.tell(events.Queued("t", {}))
+        self.read(**reading)
+        self.plan()
+        self.ticket, self.attempt = self.ledger.tickets["t"], self.ledger.attempt("t")
 
-    def read(self, used=0, *, leftover=0, outsider=0, unnamed=0, events=()):
-        self.now += 0.1
-        ours = used + leftover
-        outsiders = (Holder("colleague", 7, outsider, outsider),) if outsider else ()
-        outsiders += (Holder("desktop", 8, self.desktop, self.desktop),) if self.desktop else ()
-        free = ROOM - ours - outsider - unnamed - self.desktop - self.files
-        pool = PoolReading(
-            "n/host",
-            "host",
-            "host memory",
-            ROOM,
-            "RAM",
-            free,
-            ours,
-            ROOM // 20,
-            outsiders=outsiders,
-            files=self.files,
+    def read(self, used=0, *, leftover=0, outsider=0, unnamed=0, **more):
+        holders = (
+            Holder("colleague", 7, outsider, outsider),
+            Holder("desktop", 8, self.desktop, self.desktop),
         )
+        pool = {
+            "outsiders": tuple(holder for holder in holders if holder.used),
+            "files": self.files,
+        }
         workers = {999: WorkerReading(999, "gone", {"n/host": leftover})} if leftover else {}
-        if used:
-            sizes = {"n/host": used}
-            workers[self.lease.worker] = WorkerReading(self.lease.id, "running", sizes, sizes)
-        reading = NodeReading((pool,), workers, events, self.oom_kills)
-        self.planner.read("n", {"CPU": 4}, reading, self.now)
+        workers |= plain.worker(self.attempt, used) if used else {}
+        taken = outsider + unnamed + self.desktop + self.files
+        super().read(workers, taken=taken, pool=pool, oom_kills=self.oom_kills, **more)
 
     def fail(self, error=None, *, fate="raised"):
-        verdict = self.planner.judge(self.lease, error, fate=fate, now=self.now)
-        self.planner.end(self.lease, self.now)
-        self.planner.conclude(self.lease, complete=False, failed=True)
-        return verdict
+        verdicts = self.decide(events.Failed("t", error, fate))
+        self.tell(events.Ended("t", "error"))
+        return verdicts[0] if verdicts else None
 
     def guard(self, action, used):
-        self.read(used, events=(GuardEvent(action, self.lease.id, self.lease.worker, used, "why"),))
+        attempt = self.attempt
+        self.read(used, events=(GuardEvent(action, attempt.lease, attempt.worker, used, "why"),))
 
 
 def test_a_death_with_no_sign_of_pressure_is_the_users():
@@ -93,7 +80,7 @@ def test_a_crowded_trial_comes_back_with_a_larger_reservation():
     scene.read(3 * GiB, leftover=5 * GiB)
     assert scene.fail(RAISED).action == "requeue"
     scene.queue()
-    assert scene.lease.claims["host"] > 3.2 * GiB
+    assert scene.attempt.expected("host") > 3.2 * GiB
 
 
 def test_a_trial_that_fills_the_pool_alone_is_too_large():
@@ -131,11 +118,9 @@ def test_nothing_is_too_large_while_an_outsider_holds_the_room():
     scene = Scene()
     scene.read(3 * GiB, outsider=5 * GiB)
     assert scene.fail(RAISED).action == "requeue"
-    scene.planner.enqueue("t", {}, Demand(), scene.now)
-    scene.read(outsider=5 * GiB)
-    scene.planner.plan(scene.now)
-    assert scene.ticket.lease is None
-    assert "colleague (pid 7): 5.00 GiB" in scene.planner.blocked["n"].reason
+    scene.queue(outsider=5 * GiB)
+    assert scene.attempt is None
+    assert "colleague (pid 7): 5.00 GiB" in scene.ledger.nodes["n"].wait.reason
 
 
 def test_a_failure_on_a_small_node_sends_the_trial_to_a_larger_one():
@@ -143,7 +128,7 @@ def test_a_failure_on_a_small_node_sends_the_trial_to_a_larger_one():
     scene.guard("evict", ROOM)
     assert scene.fail(fate="vanished").action == "requeue"
     scene.queue()
-    assert scene.lease.node.id == "0"
+    assert scene.attempt.node.id == "0"
 
 
 def test_after_two_failures_in_company_it_runs_alone():
@@ -152,7 +137,7 @@ def test_after_two_failures_in_company_it_runs_alone():
         scene.read(GiB, leftover=ROOM - GiB)
         assert scene.fail(RAISED).action == "requeue"
         scene.queue()
-        alone.append(bool(scene.lease.alone))
+        alone.append(bool(scene.attempt.alone))
     assert alone == [False, True]
 
 
@@ -186,12 +171,12 @@ def test_an_error_after_a_hold_earns_one_undisturbed_run_with_peaks_reserved():
     scene.guard("hold", GiB)
     assert scene.fail().action == "rerun"
     scene.queue()
-    assert scene.planner.orders("n").leases[scene.lease.id].protected
-    assert not scene.lease.node.host.policy.guarded
+    assert tracking.orders(scene.ledger, scene.attempt.node).leases[scene.attempt.lease].protected
+    assert not scene.ledger.knowledge.sizes["host"].pool_policy.guarded
     scene.read(GiB)
     assert scene.fail() is None
     # So it was not our doing, and the sweep need not slow down.
-    assert scene.lease.node.host.policy.guarded
+    assert scene.ledger.knowledge.sizes["host"].pool_policy.guarded
 
 
 def test_an_error_in_an_attempt_that_we_restarted_earns_the_same():
@@ -212,10 +197,10 @@ def test_an_error_with_no_remedy_before_it_is_the_users():
 @pytest.mark.parametrize("seed", range(40))
 def test_however_a_trial_fails_by_itself_its_runs_are_bounded(seed):
     rng, scene = random.Random(seed), Scene()
-    policy = scene.planner.policy
+    policy = scene.ledger.policy
     for _ in range(policy.failures_before_alone + policy.most_lone_failures + 1):
         used = rng.randrange(MiB, ROOM)
-        leftover = 0 if scene.lease.alone else rng.choice((0, ROOM - used))
+        leftover = 0 if scene.attempt.alone else rng.choice((0, ROOM - used))
         scene.read(used, leftover=leftover, outsider=rng.choice((0, ROOM - used - leftover)))
         verdict = scene.fail(rng.choice((RAISED, None)), fate=rng.choice(("raised", "vanished")))
         if verdict is None or verdict.action in ("too_large", "crowded_out"):
@@ -223,20 +208,6 @@ def test_however_a_trial_fails_by_itself_its_runs_are_bounded(seed):
         scene.now += 5
         scene.queue()
     pytest.fail("it is still being run")
-
-
-def test_a_round_that_fails_half_way_leaves_no_lease_behind(monkeypatch):
-    scene = Scene()
-    for trial in "uv":
-        scene.planner.enqueue(trial, {}, Demand(), scene.now)
-    scene.read(100 * MiB)
-    with monkeypatch.context() as broken, pytest.raises(ZeroDivisionError):
-        broken.setattr(Planner, "_note_blockage", lambda *_: 1 / 0)
-        scene.planner.plan(scene.now)
-    assert list(scene.planner.leases()) == [scene.lease]
-    scene.read(100 * MiB)
-    started = {d.trial for d in scene.planner.plan(scene.now) if d.action == "start"}
-    assert started == {"u", "v"}
 
 
 @pytest.mark.parametrize(("used", "action"), [(GiB // 2, None), (7 * GiB, "requeue")])
@@ -260,9 +231,9 @@ def test_a_trial_is_too_large_only_once_it_has_taken_its_node_down_again_and_aga
 @pytest.mark.parametrize(("minutes", "action"), [(1, "requeue"), (10, "too_large")])
 def test_a_larger_node_that_was_lost_is_awaited_for_a_while(minutes, action):
     scene = Scene(other_rooms=[4 * ROOM])
-    scene.planner.lose_node("0", scene.now)
+    scene.tell(events.NodeLost("0"))
     scene.now += 60 * minutes
-    scene.planner.plan(scene.now)
+    scene.plan()
     scene.guard("evict", ROOM)
     assert scene.fail(fate="vanished").action == action
 

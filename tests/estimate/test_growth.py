@@ -36,36 +36,38 @@ def test_a_long_trial_is_steady_well_into_the_step_after_its_last_rise():
     assert trace.is_steady
 
 
-def test_levels_passed_on_the_way_to_a_brief_peak_are_not_its_level_of_rest():
+def test_brief_peaks_count_for_little_in_its_usual_use_and_in_its_curve():
     trace, worked = Trace(), 0.0
     rise = [(0.1, mib) for mib in range(10_000, 20_000, 100)]
     for seconds, mib in [*rise, (60, 20_000), (1, 10_000), (500, 10_000)] * 2:
         worked += seconds
         trace.measure(worked, max(trace.peak, mib * MiB))
         trace.note_use(worked, mib * MiB)
-    assert trace.brief == pytest.approx(10_000 * MiB, rel=0.06)
+    assert trace.usual == pytest.approx(11_000 * MiB, rel=0.06)
+    assert trace.curve(worked).usual[-1] == pytest.approx(0.5, abs=0.01)
 
 
 def test_only_growth_is_scaled_and_only_as_of_the_latest_report():
     trace = traced(200)
     trace.measure(1.5, BASE + 300 * MiB)
     assert trace.scaled(2) == BASE + 600 * MiB
-    assert trace.projected(2) == BASE + 400 * MiB
-    assert trace.projected(1) == trace.peak
+    assert trace.reported(2) == BASE + 400 * MiB
 
 
 def test_growth_to_come_follows_the_trials_that_ended():
     model = learned(100, 200, 300, 400)
-    assert [model.to_come(reports)[1] for reports in (1, 2, 4)] == pytest.approx([4, 2, 1])
+    assert [model.after_reports(reports).typical for reports in (1, 2, 4)] == pytest.approx(
+        [4, 2, 1]
+    )
     assert model.is_late
     assert not learned(400, 400, 400, 400).is_late
 
 
 def test_nothing_is_lent_if_one_of_a_few_trials_took_all_at_once():
     model = learned(100, 200, 300, 400)
-    assert model.shape[0] == 0.25
+    assert model.peak[0] == 0.25
     model.learn(traced(400, 400).curve(2))
-    assert model.shape[0] == 1
+    assert model.peak[0] == 1
 
 
 def test_a_trial_that_hardly_grew_has_no_shape():

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tune_headroom.node.drain import NOTHING_PARKED, Drain, Parked
-from tune_headroom.probes.parked import parked_bytes
+from tune_headroom.node.drain import NOTHING, Drain, Unreturned
+from tune_headroom.probes.free_lists import unreturned_bytes
 from tune_headroom.units import GiB, MiB
 
 KEPT_MIB = 60
@@ -52,31 +52,31 @@ def kernel(tmp_path, monkeypatch):
 
 def watch(drain, now, room, free=200 * MiB):
     before = set(threading.enumerate())
-    parked = drain.watch(now, room, free)
+    unreturned = drain.watch(now, room, free)
     for thread in set(threading.enumerate()) - before:
         thread.join()
-    return parked
+    return unreturned
 
 
 def test_only_what_the_lists_will_give_back_counts(kernel):
-    assert parked_bytes(kernel.root) == 0
+    assert unreturned_bytes(kernel.root) == 0
     kernel.park(300, 20)
-    assert parked_bytes(kernel.root) == 320 * MiB
-    assert parked_bytes(kernel.root / "elsewhere") == 0
+    assert unreturned_bytes(kernel.root) == 320 * MiB
+    assert unreturned_bytes(kernel.root / "elsewhere") == 0
 
 
 def test_parked_pages_are_drained_when_the_room_falls(kernel):
     drain = Drain(kernel.root)
-    assert watch(drain, 0, GiB) == NOTHING_PARKED
+    assert watch(drain, 0, GiB) == NOTHING
     kernel.park(500, 0)
-    assert watch(drain, 1, GiB - 500 * MiB) == Parked(500 * MiB, 500 * MiB)
-    assert parked_bytes(kernel.root) == 0
-    assert watch(drain, 1.1, GiB) == NOTHING_PARKED
+    assert watch(drain, 1, GiB - 500 * MiB) == Unreturned(500 * MiB, 500 * MiB)
+    assert unreturned_bytes(kernel.root) == 0
+    assert watch(drain, 1.1, GiB) == NOTHING
 
 
 def test_the_kernel_is_left_alone_where_memory_is_plentiful(kernel):
     kernel.park(500, 0)
-    assert watch(Drain(kernel.root), 0, 20 * GiB, free=20 * GiB) == NOTHING_PARKED
+    assert watch(Drain(kernel.root), 0, 20 * GiB, free=20 * GiB) == NOTHING
     assert not kernel.reads
 
 
@@ -87,6 +87,6 @@ def test_pages_that_cannot_be_drained_are_awaited_for_a_while_only(kernel, hindr
     drain = Drain(kernel.root)
     watch(drain, 0, GiB)
     reads = kernel.reads
-    assert watch(drain, 0.1, GiB + 50 * MiB) == Parked(returning=500 * MiB, imminent=0)
-    assert watch(drain, 30, GiB + 50 * MiB) == NOTHING_PARKED
+    assert watch(drain, 0.1, GiB + 50 * MiB) == Unreturned(returning=500 * MiB, imminent=0)
+    assert watch(drain, 30, GiB + 50 * MiB) == NOTHING
     assert kernel.reads == reads

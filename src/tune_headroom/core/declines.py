@@ -9,10 +9,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tune_headroom.core.decisions import Decision
-from tune_headroom.core.ledger import Ticket
 from tune_headroom.core.policy import Policy
 from tune_headroom.core.pool import LARGER
 from tune_headroom.core.readings import KINDS, Kind
+from tune_headroom.core.state import Ticket
 from tune_headroom.estimate import Estimate, LearnedEstimator, Settings
 from tune_headroom.units import format_bytes
 

@@ -2,40 +2,45 @@
 
 from collections.abc import Collection, Mapping
 
-from tune_headroom.core.readings import Order, PoolReading
+from tune_headroom.core.readings import Order, PoolReading, WorkerReading
 
-Usage = Mapping[str, int]
+Workers = Mapping[int, WorkerReading]
+"""By lease."""
 
 
-def unspent(orders: Mapping[int, Order], used: Mapping[int, Usage], pool: str) -> int:
-    """Bytes of `pool` that the leases in `used` were granted and have yet to take."""
+def unspent(orders: Mapping[int, Order], workers: Workers, pool: str) -> int:
+    """Bytes of `pool` that these workers need, and have yet to take."""
     return sum(
-        max(orders[lease].upfront.get(pool, 0) - usage.get(pool, 0), 0)
-        for lease, usage in used.items()
+        max(orders[lease].needs.get(pool, 0) - worker.used.get(pool, 0), 0)
+        for lease, worker in workers.items()
     )
 
 
 def grant(
-    orders: Mapping[int, Order],
-    pools: Collection[PoolReading],
-    running: Mapping[int, Usage],
-    gated: Mapping[int, Usage],
+    orders: Mapping[int, Order], pools: Collection[PoolReading], workers: Workers
 ) -> list[int]:
-    """The leases among `gated` whose trials may run."""
-    if not gated:
-        return []
+    """The leases at their gates whose trials may run."""
+    running = {lease: worker for lease, worker in workers.items() if worker.phase == "running"}
     left = {
         pool.id: pool.capped(pool.free + pool.ours - pool.promised)
         - pool.ours
         - unspent(orders, running, pool.id)
         for pool in pools
     }
+    # Where only a card's total can be read, two first allocations cannot be told apart.
+    one_by_one = {pool.id for pool in pools if pool.solo_start}
+    awaited = one_by_one & {card for worker in running.values() for card in worker.untouched}
     granted = []
-    for lease in sorted(gated):
-        order = orders[lease]
-        needs = {pool: unspent(orders, {lease: gated[lease]}, pool) for pool in order.upfront}
-        if order.go and all(need <= max(left.get(pool, 0), 0) for pool, need in needs.items()):
+    for lease, worker in sorted(workers.items()):
+        order, cards = orders[lease], left.keys() & (worker.cards or ())
+        if worker.phase != "gated" or not order.admitted or worker.cards_unknown or cards & awaited:
+            continue
+        needs = {pool: unspent(orders, {lease: worker}, pool) for pool in order.needs}
+        # Ray may have given it other cards than were planned.
+        as_planned = len(needs) == 1 or cards <= needs.keys()
+        if as_planned and all(need <= max(left.get(pool, 0), 0) for pool, need in needs.items()):
             granted.append(lease)
+            awaited |= cards & one_by_one
             for pool, need in needs.items():
                 left[pool] = left.get(pool, 0) - need
     return granted

@@ -3,7 +3,6 @@
 from collections import deque
 
 from tune_headroom.core.holder import Holder
-from tune_headroom.core.policy import PoolPolicy
 from tune_headroom.core.readings import PoolReading
 from tune_headroom.units import MiB
 
@@ -19,10 +18,9 @@ _UNNAMED_LOSS_KEPT_S = 600.0
 
 
 class Pool:
-    def __init__(self, reading: PoolReading, policy: PoolPolicy, now: float) -> None:
+    def __init__(self, reading: PoolReading, now: float) -> None:
         self.id = reading.id
         self.kind = reading.kind
-        self.policy = policy
         self.reading = reading
         self.capacity = reading.room
         """What the sweep would have with the pool to itself."""
@@ -40,7 +38,7 @@ class Pool:
         self.update(reading, 0, now)
 
     def update(self, reading: PoolReading, overhead: int, now: float) -> None:
-        """`overhead` is what the sweep's driver and templates hold. No outsider took it."""
+        """`overhead` is what the sweep's driver and fork servers hold. No outsider took it."""
         if reading.limit != self.reading.limit:
             self._best = (now, 0)
         self.reading, self._overhead = reading, overhead
@@ -100,10 +98,10 @@ class Pool:
     def usable(self, *, lone: bool = False) -> int:
         """What reservations may add up to.
 
-        One trial may run in an outsider's gap where the guard can evict it in time.
+        On a host one trial may run in an outsider's gap, since the guard can evict it in time.
         """
         reading = self.reading
-        spoken_for = reading.promised + (0 if lone and self.policy.guarded else self.rebound)
+        spoken_for = reading.promised + (0 if lone and self.kind == "host" else self.rebound)
         return max(reading.capped(reading.free + reading.ours - spoken_for) - self.reserve, 0)
 
     def is_whole(self, room: int) -> bool:

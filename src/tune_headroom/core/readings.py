@@ -1,7 +1,8 @@
 """What passes between the driver and a node: orders one way, readings the other."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from tune_headroom.core.holder import Holder
 
@@ -57,14 +58,13 @@ class PoolReading:
         return self.room - self.ours
 
 
-@dataclass(frozen=True, slots=True)
-class WorkerReading:
+class WorkerReading(NamedTuple):
     """One trial actor with all that it started. Sizes are by pool id."""
 
     lease: int
     phase: Phase
     used: dict[str, int]
-    peak: dict[str, int] = field(default_factory=dict)
+    peak: Mapping[str, int] = {}
     """Since its lease was granted. A pool is left out while nothing sure is known of it."""
     base: int = 0
     """Host bytes at the gate, before any of the trial's own code had run."""
@@ -78,8 +78,23 @@ class WorkerReading:
     pid: int | None = None
     greedy: str | None = None
     """Why it takes most of a card whatever it needs, if it does."""
-    idle: float = 0.0
+    still: float = 0.0
     """Seconds for which it has neither reported nor worked, though free to."""
+    stalled: bool = False
+    """That is longer than it usually rests."""
+    overdue: float = 0.0
+    """Seconds by which its next report is late."""
+    unsaved: float = 0.0
+    """Seconds of work that an eviction would throw away."""
+    between_reports: bool = False
+    """It stands at its gate after a report."""
+    pausable: bool = False
+    """It can be saved at its next report."""
+    evicted: bool = False
+    cards_unknown: bool = False
+    """It has asked for a GPU, and the cards have yet to be read since."""
+    untouched: tuple[str, ...] = ()
+    """The cards on which it runs, though it has neither taken memory there nor reported."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,32 +117,25 @@ class NodeReading:
     """What the sweep's driver holds, if it is on this node."""
     faults: tuple[str, ...] = ()
     cores: int | None = None
-    templates: int = 0
+    fork_servers: int = 0
     """What the processes hold that actors are forked from."""
     blind: bool = False
     """The node could not be read, so its sizes are old and nothing guards it."""
 
 
-@dataclass(frozen=True, slots=True)
-class Order:
-    """The driver's proposal for one lease. Sizes are by pool id."""
+class Order(NamedTuple):
+    """The driver's proposal for one lease."""
 
     worker: int
-    go: bool
-    upfront: dict[str, int]
-    """What must be free for the node to grant it."""
-    claim: int = 0
-    """The most host memory that it may yet come to hold."""
-    rank: float = 0.0
-    """Lower ranks are expected to finish sooner, and are let through first."""
-    worth: float = 1.0
-    """Scales the cost of evicting it."""
-    doubt: int = 0
-    """The part of `claim` that it is not expected to need."""
-    rest: int = 0
-    """If it peaks only now and then, the host memory that it holds in between."""
-    plateau: int = 0
-    """The level that it keeps to, while no trial has shown that such a level lasts."""
+    admitted: bool
+    needs: dict[str, int]
+    """By pool id, what must be free for the node to grant it."""
+    expected: int = 0
+    """This and the next three are its forecast for the host."""
+    upper: int = 0
+    parked: int = 0
+    remaining: float = 0.0
+    failures: int = 0
     protected: bool = False
     """It is having its undisturbed run."""
 
@@ -137,8 +145,8 @@ class Orders:
     """All that a node needs to know, so that a new agent can take over from any one of these."""
 
     leases: dict[int, Order] = field(default_factory=dict)
-    spares: frozenset[int] = frozenset()
-    """Idle workers that are kept for reuse."""
+    idle: frozenset[int] = frozenset()
+    """Workers that are kept for reuse."""
     wanted: dict[str, int] = field(default_factory=dict)
     """Bytes by pool for the next trial, which does not fit yet."""
     issued: int = 0

@@ -1,36 +1,41 @@
-"""Why a trial waits: the bytes that it needs, and who holds them."""
+"""Why a trial starts or waits: the bytes that it needs, and who holds them."""
+
+from collections.abc import Iterator
 
 from tune_headroom.core.decisions import Decision
 from tune_headroom.core.knowledge import Knowledge
-from tune_headroom.core.ledger import Node, Ticket
-from tune_headroom.core.outlook import Outlook
 from tune_headroom.core.pool import Pool
+from tune_headroom.core.schedule import Fit, Schedule
+from tune_headroom.core.state import Node, Ticket
 from tune_headroom.units import MiB, format_bytes
 
 _MOST_NAMED = 3
 
 
+def why_admitted(ticket: Ticket, fit: Fit, schedule: Schedule) -> Iterator[Decision]:
+    for pool, need in fit.forecasts.items():
+        free = max(schedule.timelines[pool].unreserved + fit.credit.get(pool, 0), 0)
+        reason = f"{format_bytes(need.expected)} reserved, of {format_bytes(free)} unreserved"
+        if pool.kind in fit.alone:
+            reason = "it runs alone, after failing for memory"
+        yield Decision("admit", ticket.trial, reason, need.expected, pool.id)
+
+
 def why_waiting(
-    ticket: Ticket,
-    node: Node,
-    cards: tuple[Pool, ...] | None,
-    outlook: Outlook,
-    knowledge: Knowledge,
+    ticket: Ticket, node: Node, cards: tuple[Pool, ...], schedule: Schedule, knowledge: Knowledge
 ) -> Decision:
     def need(pool: Pool) -> int:
-        claim = outlook.claim(ticket, pool)
-        sizer = knowledge.sizers[pool.kind]
-        return sizer.claim(ticket, pool.capacity) if claim is None else claim
+        return (schedule.need_within(ticket, pool) or schedule.need(ticket, pool)).expected
 
     def shortfall(pool: Pool) -> float:
-        return (need(pool) - float(outlook.timelines[pool].free[0])) / max(pool.capacity, 1)
+        return (need(pool) - schedule.timelines[pool].unreserved) / max(pool.capacity, 1)
 
     candidates = [node.host]
     if node.cards and knowledge.card_count(ticket):
         candidates.append(min(cards or node.cards.values(), key=shortfall))
     pool = max(candidates, key=shortfall)
-    free = format_bytes(max(outlook.timelines[pool].free[0], 0))
-    unknown = knowledge.sizers[pool.kind].size(ticket) is None
+    free = format_bytes(max(schedule.timelines[pool].unreserved, 0))
+    unknown = knowledge.sizes[pool.kind].fitted(ticket) is None
     wants = "is of unknown size and wants" if unknown else "needs"
     reason = f"it {wants} {format_bytes(need(pool))} of {pool.reading.label}; {free} is unreserved"
     if holders := name_holders(node, pool):
@@ -40,15 +45,12 @@ def why_waiting(
 
 def name_holders(node: Node, pool: Pool) -> str:
     parts = []
-    running = [lease for lease in node.leases.values() if lease.go and pool in lease.pools]
+    running = [attempt for attempt in node.admitted if pool in attempt.pools]
     if running:
-        total = sum(
-            max(node.used_by(lease.worker, pool), lease.claims.get(pool.kind, 0))
-            for lease in running
-        )
+        total = sum(max(node.used_by(a.worker, pool), a.expected(pool.kind)) for a in running)
         who = f"{len(running)} running trials" if running[1:] else running[0].ticket.trial
         parts.append(f"{who}: {format_bytes(total)}")
-    if idle := sum(node.used_by(worker, pool) for worker in node.spares):
+    if idle := sum(node.used_by(worker, pool) for worker in node.idle):
         parts.append(f"actors kept for reuse: {format_bytes(idle)}")
     if guests := sum(node.used_by(worker, pool) for worker in node.guests):
         parts.append(f"bundles of other nodes' trials: {format_bytes(guests)}")

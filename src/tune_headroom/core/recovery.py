@@ -9,142 +9,131 @@
 | Anything else                               | The user's                                  |
 """
 
-from collections.abc import Mapping
+import copy
 from dataclasses import dataclass
 
 from tune_headroom.core.decisions import Decision
-from tune_headroom.core.evidence import Fate, Shortage, weigh
-from tune_headroom.core.ledger import Lease, Record
-from tune_headroom.core.oom import OutOfMemory
+from tune_headroom.core.events import Failed, Outcome
+from tune_headroom.core.evidence import Shortage, weigh
+from tune_headroom.core.ledger import Ledger
 from tune_headroom.core.policy import Policy
 from tune_headroom.core.pool import LARGER, Pool
 from tune_headroom.core.readings import Kind
+from tune_headroom.core.state import Attempt, Record, State
 from tune_headroom.units import format_bytes
 
 
 @dataclass(frozen=True, slots=True)
-class Cluster:
-    """What a verdict needs to know beyond the trial's own node."""
-
-    capacity: Mapping[Kind, int]
-    """Of the largest pool that there is or can be."""
-    ceiling: Mapping[Kind, int]
-    """The same if all that stands in the pools went too."""
-    remedied_at: float
-    """When a trial was last held or sent back. Any other may have been waiting on it."""
+class Verdict:
+    decision: Decision | None
+    """None if the failure is the user's own."""
+    outcome: Outcome
+    record: Record
+    """The trial's, with this failure in it."""
 
 
-def judge(
-    lease: Lease,
-    error: OutOfMemory | None,
-    fate: Fate,
-    cluster: Cluster,
-    policy: Policy,
-    now: float,
-) -> Decision | None:
-    """Updates the trial's record. None means that the failure is the user's own."""
-    trial, record = lease.ticket.trial, lease.ticket.record
-    lost = fate in ("node lost", "unseen")
-    unstarted = lease.phase == "gated" or (lease.phase == "starting" and lost)
-    if lease.paused:
-        record.disturbed |= not unstarted
-        return Decision("requeue", trial, f"paused: {lease.evicted}", lease.peak("host"))
+def judge(ledger: Ledger, attempt: Attempt, failure: Failed, now: float) -> Verdict:
+    trial, course, record = failure.trial, attempt.course, copy.deepcopy(attempt.ticket.record)
+    lost = failure.fate in ("node lost", "unseen")
+    if attempt.state is State.PAUSED:
+        record.disturbed |= course.began
+        reason = f"paused: {attempt.reason}"
+        return Verdict(Decision("requeue", trial, reason, course.peak("host")), "paused", record)
+    unstarted = not attempt.admitted and (course.at_gate or lost)
     # An idle actor may have been on its way out as it was handed this trial.
-    inherited = lease.reused and lease.phase == "starting" and error is None
-    if fate != "raised" and ((unstarted and not lease.go) or inherited):
-        lease.paused = True
-        return Decision("requeue", trial, "its actor was lost before it had begun", 0)
+    inherited = attempt.reused and not course.at_gate and failure.error is None
+    if failure.fate != "raised" and (unstarted or inherited):
+        reason = "its actor was lost before it had begun"
+        return Verdict(Decision("requeue", trial, reason, 0), "paused", record)
 
-    verdict = None
-    if shortage := weigh(lease, error, fate, policy, now):
-        verdict = _for_memory(lease, shortage, cluster, policy)
-    elif not (record.protected or lost) and (
-        record.disturbed or cluster.remedied_at >= lease.created_at
-    ):
+    decision: Decision | None = None
+    outcome: Outcome = "error"
+    after_remedy = record.disturbed or ledger.remedied_at >= attempt.created_at
+    if shortage := weigh(attempt, failure.error, failure.fate, ledger.policy, now):
+        decision, outcome = _for_memory(ledger, attempt, record, shortage), "memory"
+    elif after_remedy and not (record.protected or lost):
         record.protected = True
-        reason = "it failed after it, or a trial beside it, had been held or sent back"
-        verdict = Decision("rerun", trial, reason, lease.peak("host"))
-        _ask_for_more(lease, "host", lease.peak("host"), policy)
-    record.disturbed = verdict is not None
-    record.protected &= verdict is not None
-    return verdict
+        reason = (
+            f"it failed after it, or a trial beside it, had been held or sent back ({failure.text})"
+        )
+        decision, outcome = Decision("rerun", trial, reason, course.peak("host")), "disturbed"
+        _ask_for_more(attempt, record, "host", course.peak("host"), ledger.policy)
+    record.disturbed = decision is not None
+    record.protected &= decision is not None
+    return Verdict(decision, outcome, record)
 
 
 def _for_memory(
-    lease: Lease, shortage: Shortage, cluster: Cluster, policy: Policy
+    ledger: Ledger, attempt: Attempt, record: Record, shortage: Shortage
 ) -> Decision | None:
-    record, kind, pool = lease.ticket.record, shortage.kind, shortage.pool
+    kind, pool, policy = shortage.kind, shortage.pool, ledger.policy
     record.refusals += shortage.refused
-    if pool is not None and shortage.own_bound > cluster.ceiling[kind]:
+    if pool is not None and shortage.own_bound > ledger.ceilings()[kind]:
         _note_failure(record, kind, shortage.bound)
-        return _too_large(lease, pool, shortage.bound, cluster.capacity[kind])
+        return _too_large(attempt, pool, shortage.bound, ledger.largest()[kind])
     if not shortage.pressed and record.refusals > 1:
         return None
-    bound = _note_failure(record, kind, shortage.bound)
-    if shortage.pressed and not shortage.shared:
-        if verdict := _by_itself(lease, shortage, cluster, policy):
-            return verdict
-        bound = record.floors[kind]
-    _ask_for_more(lease, kind, bound, policy)
+    _note_failure(record, kind, shortage.bound)
+    by_itself = shortage.pressed and not shortage.shared
+    if by_itself and (decision := _by_itself(ledger, attempt, record, shortage)):
+        return decision
+    _ask_for_more(attempt, record, kind, record.floors[kind], policy)
     if pool is None:
         # Without a reading of the card, all that can be offered is the node to itself.
         record.alone = ["host"]
     elif record.failures >= policy.failures_before_alone and kind not in record.alone:
         record.alone.append(kind)
     where = pool.id if pool else None
-    return Decision("requeue", lease.ticket.trial, shortage.cause, bound, where)
+    return Decision("requeue", attempt.ticket.trial, shortage.cause, record.floors[kind], where)
 
 
 def _by_itself(
-    lease: Lease, shortage: Shortage, cluster: Cluster, policy: Policy
+    ledger: Ledger, attempt: Attempt, record: Record, shortage: Shortage
 ) -> Decision | None:
     """None if a trial that had the pool to itself is to run again."""
-    record, kind, pool = lease.ticket.record, shortage.kind, shortage.pool
-    trial, bound = lease.ticket.trial, record.floors[kind]
+    kind, pool, policy = shortage.kind, shortage.pool, ledger.policy
+    trial, bound = attempt.ticket.trial, record.floors[kind]
     if pool is None:
         reason = f"{shortage.cause} with no other trial running"
-        return Decision("too_large", trial, reason, bound) if "host" in lease.alone else None
+        return Decision("too_large", trial, reason, bound) if "host" in attempt.alone else None
     record.lone_failures += 1
     record.strikes += not shortage.squeezed
     proven = (shortage.near_room and shortage.conclusive) or record.strikes >= policy.most_strikes
-    if proven and not shortage.squeezed and cluster.capacity[kind] <= LARGER * pool.capacity:
-        if cluster.ceiling[kind] <= LARGER * pool.capacity:
-            return _too_large(lease, pool, bound, pool.capacity)
-        return _crowded_out(lease, pool, bound)
+    if proven and not shortage.squeezed and ledger.largest()[kind] <= LARGER * pool.capacity:
+        if ledger.ceilings()[kind] <= LARGER * pool.capacity:
+            return _too_large(attempt, pool, bound, pool.capacity)
+        return _crowded_out(attempt, pool, bound)
     if record.lone_failures >= policy.most_lone_failures:
-        return _crowded_out(lease, pool, bound)
+        return _crowded_out(attempt, pool, bound)
     if proven:
         # So that it waits for a larger pool, or for the outsider to leave.
         record.floors[kind] = max(bound, pool.recent_room)
     return None
 
 
-def _note_failure(record: Record, kind: Kind, bound: int) -> int:
+def _note_failure(record: Record, kind: Kind, bound: int) -> None:
     record.failures += 1
     record.floors[kind] = max(record.floors.get(kind, 0), bound)
-    return record.floors[kind]
 
 
-def _ask_for_more(lease: Lease, kind: Kind, bound: int, policy: Policy) -> None:
-    trace, claims = lease.traces.get(kind), lease.ticket.record.retry_claims
-    rising = trace is not None and not trace.steady_reports
-    factor = policy.overrun_factor if rising or bound >= lease.granted.get(kind, 0) else 1.1
-    if lease.evicted and trace is not None and trace.is_steady:
-        # It had stopped growing, and was sent back for the sake of others.
-        factor = 1.0
-    claims[kind] = max(int(bound * factor), claims.get(kind, 0))
+def _ask_for_more(attempt: Attempt, record: Record, kind: Kind, bound: int, policy: Policy) -> None:
+    trace = attempt.course.traces.get(kind)
+    # One that had stopped growing was sent back for the sake of others.
+    settled = trace is not None and trace.is_steady and bound <= trace.peak
+    more = bound if settled and attempt.sent_back else int(bound * policy.overrun)
+    record.retry_claims[kind] = max(more, record.retry_claims.get(kind, 0))
 
 
-def _too_large(lease: Lease, pool: Pool, bound: int, capacity: int) -> Decision:
+def _too_large(attempt: Attempt, pool: Pool, bound: int, capacity: int) -> Decision:
     reason = _shortfall(pool, bound, capacity)
-    return Decision("too_large", lease.ticket.trial, reason, bound, pool.id)
+    return Decision("too_large", attempt.ticket.trial, reason, bound, pool.id)
 
 
-def _crowded_out(lease: Lease, pool: Pool, bound: int) -> Decision:
+def _crowded_out(attempt: Attempt, pool: Pool, bound: int) -> Decision:
     holders = "; ".join(f"{holder}: {format_bytes(holder.used)}" for holder in pool.others[:3])
     beside = holders or "what no visible process holds"
     reason = f"{_shortfall(pool, bound, min(pool.room, pool.capacity))}, beside {beside}"
-    return Decision("crowded_out", lease.ticket.trial, reason, bound, pool.id)
+    return Decision("crowded_out", attempt.ticket.trial, reason, bound, pool.id)
 
 
 def _shortfall(pool: Pool, bound: int, room: int) -> str:

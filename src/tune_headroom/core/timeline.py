@@ -1,75 +1,112 @@
-"""A pool's unreserved bytes over the time to come."""
+"""One pool's unreserved bytes over the time to come.
+
+Each trial takes what it usually holds. On top of that all share one margin: room for any one of
+them to reach its upper peak. The guard sees to it that they do so in turn.
+"""
+
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tune_headroom.estimate.growth import STAGES
+from tune_headroom.core.state import Forecast
+from tune_headroom.estimate.distribution import Floats
+from tune_headroom.estimate.growth import STAGES, GrowthModel
 
 COLUMNS = 80
 """The first column is now. The last stands for all time after the others."""
 COLUMNS_PER_TRIAL = 32
-_AHEAD_OF_SCHEDULE = 1.1
-
-Profile = NDArray[np.float64]
-"""Bytes in each column from a trial's start. One of full length never ends."""
-Mask = NDArray[np.bool_]
 
 _STEPS = np.arange(1, COLUMNS + 1)
 _WINDOWS = np.minimum(np.add.outer(_STEPS - 1, _STEPS - 1), COLUMNS - 1)
 
 
-def flat(count: float, columns: int = COLUMNS) -> Profile:
+def _flat(count: float, columns: int) -> Floats:
     return np.full(min(max(columns, 1), COLUMNS), float(count))
 
 
-def rising(
-    base: int, claim: int, shape: Profile, progress: float, per_column: float, columns: int
-) -> Profile:
-    """What a trial that grows along `shape` holds by the end of each column."""
-    columns = min(max(columns, 1), COLUMNS)
-    reached = (progress + _STEPS[:columns] * per_column) * _AHEAD_OF_SCHEDULE
-    stages = np.minimum(reached * STAGES, STAGES - 1).astype(int)
-    profile: Profile = base + max(claim - base, 0) * shape[stages]
-    profile[-2 if columns == COLUMNS else -1 :] = max(claim, base)
-    return profile
+@dataclass(frozen=True, slots=True)
+class Profile:
+    """Bytes in each column from a trial's start. One of full length never ends."""
 
+    usual: Floats
+    top: Floats
 
-def delayed(profile: Profile, columns: int, meanwhile: int) -> Profile:
-    if columns <= 0:
-        return profile
-    shifted = np.concatenate([flat(meanwhile, columns), profile])[:COLUMNS]
-    shifted[-1] = profile[-1]
-    return shifted
+    @classmethod
+    def flat(cls, usual: int, top: int = 0, columns: int = COLUMNS) -> "Profile":
+        return cls(_flat(usual, columns), _flat(max(top, usual), columns))
+
+    @classmethod
+    def along(
+        cls,
+        growth: GrowthModel,
+        forecast: Forecast,
+        base: int,
+        worked: float,
+        column_s: float,
+        columns: int,
+    ) -> "Profile":
+        """For a trial that grows as those before it did."""
+        assert forecast.remaining is not None
+        seconds = worked + _STEPS[: min(max(columns, 1), COLUMNS)] * column_s
+        progress = seconds / max(worked + forecast.remaining, 1e-3)
+        stages = np.minimum(progress * STAGES, STAGES - 1).astype(int)
+        stages[-2 if columns >= COLUMNS else -1 :] = STAGES - 1
+        base = min(base, forecast.expected)
+        usual = base + (forecast.expected - base) * growth.usual[stages]
+        usual = np.maximum(usual, forecast.parked or forecast.held)
+        return cls(usual, np.maximum(base + (forecast.upper - base) * growth.peak[stages], usual))
+
+    def delayed(self, columns: int) -> "Profile":
+        """It takes its first column's bytes meanwhile."""
+        if columns <= 0:
+            return self
+        index = np.maximum(np.arange(min(len(self.usual) + columns, COLUMNS)) - columns, 0)
+        index[-1] = -1
+        return Profile(self.usual[index], self.top[index])
+
+    def ending(self) -> "Profile":
+        return Profile(self.usual[: COLUMNS - 1], self.top[: COLUMNS - 1])
 
 
 class Timeline:
     def __init__(self, usable: int) -> None:
         self.usable = usable
-        self.free = flat(usable)
+        self.free = _flat(usable, COLUMNS)
+        self.margin = _flat(0, COLUMNS)
         self.lingering = 0
         """Bytes that ended trials have not given back."""
-        self.kept = 0
-        """Bytes set aside for doubts, and not counted as free."""
-        self.shared = 0
-        """Bytes set aside for brief peaks, which trials take in turn."""
-        self._unconfirmed: Profile | None = None
+        self._unconfirmed = _flat(0, COLUMNS)
 
-    def take(self, profile: Profile, start: int = 0) -> None:
-        end = min(start + len(profile), COLUMNS)
-        self.free[start:end] -= profile[: end - start]
-        if end == COLUMNS:
-            self.free[-1] -= profile[-1] - profile[end - start - 1]
+    @property
+    def unreserved(self) -> int:
+        """Now."""
+        return int(self.free[0] - self.margin[0])
+
+    def hold(self, count: int, start: int = 0) -> None:
+        self.free[start:] -= count
+
+    def take(self, profile: Profile, start: int = 0, credit: int = 0) -> None:
+        """The bytes in `credit` are already charged for good, and count towards it."""
+        end = min(start + len(profile.usual), COLUMNS)
+        index = np.arange(end - start)
+        index[-1] = -1
+        usual = np.maximum(profile.usual[index], credit)
+        self.free[start:] += credit
+        self.free[start:end] -= usual
+        self.margin[start:end] = np.maximum(
+            self.margin[start:end], np.maximum(profile.top[index] - usual, 0)
+        )
 
     def expect_back(self, count: int, columns: int) -> None:
         """Later starts may count on these bytes. One made now may not: they could fail to come."""
-        self.take(flat(count, columns))
-        if count and columns < COLUMNS:
-            self._unconfirmed = flat(count)
-            self._unconfirmed[:columns] = 0
+        self.free[:columns] -= count
+        self._unconfirmed[columns:] = count
 
-    def starts(self, profile: Profile) -> Mask:
+    def starts(self, profile: Profile, credit: int = 0) -> NDArray[np.bool_]:
         """The columns in which `profile` could start."""
-        mask = np.asarray((self.free[_WINDOWS[:, : len(profile)]] >= profile).all(axis=1))
-        if mask[0] and self._unconfirmed is not None:
-            mask[0] = ((self.free - self._unconfirmed)[: len(profile)] >= profile).all()
-        return mask
+        windows = _WINDOWS[:, : len(profile.usual)]
+        margin = np.maximum(self.margin[windows], profile.top - profile.usual)
+        left = self.free[windows] - margin - (profile.usual - credit)
+        left[0] -= self._unconfirmed[windows[0]]
+        return np.asarray((left >= 0).all(axis=1))

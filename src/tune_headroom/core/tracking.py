@@ -1,161 +1,192 @@
-"""Keeps a node's entry in the ledger in step with the node: readings in, orders out."""
+"""The machine's part that keeps a node's entry in step with the node: readings in, orders out."""
 
+import math
 from collections.abc import Mapping
 
+from tune_headroom.core import forecast, spanning
 from tune_headroom.core.decisions import Decision
-from tune_headroom.core.knowledge import Knowledge
-from tune_headroom.core.ledger import Lease, Node
-from tune_headroom.core.policy import Policy
+from tune_headroom.core.ledger import Ledger
 from tune_headroom.core.pool import Pool
 from tune_headroom.core.readings import GuardEvent, Kind, NodeReading, Order, Orders, WorkerReading
+from tune_headroom.core.state import Attempt, Forecast, Node, State
 from tune_headroom.estimate.growth import Trace
 
 _DENIED_FOR_S = 2.0
-_SEEN_WITHIN_S = 30.0
-_KEPT_FLOORS = 4
-_DOUBTED_FOR_S = 2.0
+KEPT_FLOORS = 4
 
 
-def absorb(
-    node: Node, reading: NodeReading, knowledge: Knowledge, policy: Policy, now: float
-) -> list[Decision]:
+def absorb(ledger: Ledger, node: Node, reading: NodeReading, now: float) -> list[Decision]:
+    """Gives what the guard has done."""
     host, *cards = reading.pools
-    node.host.update(host, reading.driver + reading.templates, now)
+    node.host.update(host, reading.driver + reading.fork_servers, now)
     known, node.cards = node.cards, {}
     for card in cards:
-        node.cards[card.id] = known.get(card.id) or Pool(card, policy.pools["gpu"], now)
+        node.cards[card.id] = known.get(card.id) or Pool(card, now)
         node.cards[card.id].update(card, 0, now)
     if None not in (reading.oom_kills, node.oom_kills) and reading.oom_kills != node.oom_kills:
         node.oom_killed_at = now
     node.oom_kills, node.driver, node.blind = reading.oom_kills, reading.driver, reading.blind
-    node.workers, node.read_at, node.cores = reading.workers, now, reading.cores
+    node.workers, node.cores = reading.workers, reading.cores
 
-    for lease in node.leases.values():
-        lease.cards = tuple(card for card in lease.cards if card.id in node.cards)
-        worker = reading.workers.get(lease.worker)
-        if worker is not None and worker.lease == lease.id:
-            _follow(lease, worker, knowledge, now)
-    decisions = [_apply(node, event) for event in reading.events]
+    for attempt in node.attempts.values():
+        attempt.cards = tuple(card for card in attempt.cards if card.id in node.cards)
+        worker = reading.workers.get(attempt.worker)
+        if worker is not None and worker.lease == attempt.lease:
+            _follow_state(ledger, attempt, worker, now)
+            _follow_sizes(ledger, attempt, worker, now)
+    _follow_guests(ledger, node, now)
+    remedies = [_apply(node, event, now) for event in reading.events]
     for worker_id, (_, ended_at) in list(node.ended.items()):
-        if worker_id not in reading.workers and now - ended_at > _SEEN_WITHIN_S:
+        if worker_id not in reading.workers and now - ended_at > ledger.policy.patience_s:
             del node.ended[worker_id]
             node.floors.pop(worker_id, None)
-    return [decision for decision in decisions if decision is not None]
+    return [remedy for remedy in remedies if remedy is not None]
 
 
-def _follow(lease: Lease, worker: WorkerReading, knowledge: Knowledge, now: float) -> None:
-    node = lease.node
-    if not lease.base and worker.base:
-        lease.base = worker.base
-        if "host" in lease.traces:
-            lease.traces["host"].base = worker.base
-        if not lease.reused:
-            knowledge.timer.started(now - worker.worked - lease.created_at, worker.base)
-        floors = node.floors.setdefault(lease.worker, [])
-        floors[:] = [*floors[1 - _KEPT_FLOORS :], worker.floor]
+def _follow_state(ledger: Ledger, attempt: Attempt, worker: WorkerReading, now: float) -> None:
+    course, node = attempt.course, attempt.node
+    if worker.base and not course.base:
+        _arrive(ledger, attempt, worker, now)
+    course.at_gate |= worker.phase == "gated"
     if worker.phase == "running":
-        note_running(lease, worker.worked, now)
-        lease.seen_at = now
-    elif worker.phase == "gated" and lease.phase == "starting":
-        lease.phase = "gated"
-    lease.held_since = (lease.held_since or now) if worker.held else None
-    if worker.cards is not None:
-        _adopt_cards(lease, worker.cards, knowledge)
+        note_running(attempt, worker.worked, now)
+        course.seen_at = now
+    if attempt.state is (State.RUNNING if worker.held else State.HELD):
+        attempt.move(State.HELD if worker.held else State.RUNNING, now)
+    cards = tuple(node.cards[card] for card in worker.cards or () if card in node.cards)
+    ledger.knowledge.uses_cards_unasked |= bool(cards) and not attempt.ticket.demand.gpus
+    # The cards that Ray gave count, not those that were planned.
+    moved = bool(cards) and set(cards) != set(attempt.cards)
+    attempt.cards = cards or attempt.cards
+    denied = course.at_gate and now - max(attempt.since, course.arrived_at) > _DENIED_FOR_S
+    if attempt.state is State.ADMITTED and (denied or moved) and attempt.expected("host"):
+        attempt.move(State.WAITING, now)
+        attempt.forecasts, attempt.alone = {}, frozenset()
 
-    if lease.phase == "gated" and lease.go:
-        lease.denied_since = lease.denied_since or now
-        if now - lease.denied_since > _DENIED_FOR_S:
-            lease.go, lease.alone, lease.denied_since = False, frozenset(), None
+
+def _arrive(ledger: Ledger, attempt: Attempt, worker: WorkerReading, now: float) -> None:
+    attempt.course.arrived_at = now
+    if not attempt.reused:
+        ledger.knowledge.durations.started(now - worker.worked - attempt.created_at, worker.base)
+    attempt.course.at_gate, attempt.course.base = True, worker.base
+    if trace := attempt.course.traces.get("host"):
+        trace.base = worker.base
+    floors = attempt.node.floors.setdefault(attempt.worker, [])
+    floors[:] = [*floors[1 - KEPT_FLOORS :], worker.floor]
+
+
+def note_running(attempt: Attempt, worked: float, now: float) -> None:
+    course = attempt.course
+    if not course.began:
+        attempt.ticket.waited += max(now - worked - attempt.ticket.queued_at, 0.0)
+    course.at_gate, course.began, course.worked = True, True, max(course.worked, worked)
+    if attempt.state in (State.WAITING, State.ADMITTED):
+        attempt.move(State.RUNNING, now)
+        attempt.forecasts.setdefault("host", Forecast(0, 0))
+
+
+def _follow_sizes(ledger: Ledger, attempt: Attempt, worker: WorkerReading, now: float) -> None:
+    course = attempt.course
     # A trial can begin and fail between two readings.
-    for pool in lease.pools if lease.phase == "running" or worker.phase == "gone" else ():
-        if _is_shared(lease, pool, worker.used.get(pool.id, 0)):
-            lease.shared_at[pool.kind] = now
-    if lease.phase != "running":
+    for pool in attempt.pools if course.began or worker.phase == "gone" else ():
+        if _is_shared(attempt, pool, worker.used.get(pool.id, 0)):
+            course.shared_at[pool.kind] = now
+    if not course.began:
         return
+    uses: dict[Kind, int] = {}
     peaks: dict[Kind, int] = {}
-    for pool in lease.pools:
-        used = worker.used.get(pool.id, 0)
-        lease.most_charged[pool.kind] = max(lease.most_charged.get(pool.kind, 0), used)
+    for pool in attempt.pools:
+        uses[pool.kind] = max(uses.get(pool.kind, 0), worker.used.get(pool.id, 0))
         peaks[pool.kind] = max(peaks.get(pool.kind, 0), worker.peak.get(pool.id, 0))
-    measure(lease, peaks)
-    if trace := lease.traces.get("host"):
-        trace.note_use(worker.worked, worker.used.get(node.host.id, 0))
+    for kind, used in uses.items():
+        course.most_charged[kind] = max(course.most_charged.get(kind, 0), used)
+        if peaks[kind]:
+            _trace(attempt, kind).note_use(course.worked, used)
+    measure(attempt, peaks)
 
 
-def note_running(lease: Lease, worked: float, now: float) -> None:
-    if lease.phase != "running":
-        lease.ticket.waited += max(now - worked - lease.ticket.queued_at, 0.0)
-    lease.phase, lease.go, lease.worked = "running", True, max(lease.worked, worked)
-
-
-def _adopt_cards(lease: Lease, card_ids: tuple[str, ...], knowledge: Knowledge) -> None:
-    """The cards that Ray gave count, not those that were planned."""
-    cards = tuple(lease.node.cards[card] for card in card_ids if card in lease.node.cards)
-    if cards and not lease.ticket.demand.gpus:
-        knowledge.stowaways = True
-    if cards and set(cards) != set(lease.cards):
-        lease.cards = cards
-        lease.go = lease.go and (lease.phase == "running" or not lease.granted)
-
-
-def _is_shared(lease: Lease, pool: Pool, used: int) -> bool:
-    node = lease.node
-    rivals = (other for other in node.leases.values() if other is not lease)
+def _is_shared(attempt: Attempt, pool: Pool, used: int) -> bool:
+    node = attempt.node
+    rivals = (other for other in node.attempts.values() if other is not attempt)
     return pool.reading.ours - used > 0.03 * pool.capacity or any(
         node.used_by(other.worker, pool) for other in rivals
     )
 
 
-def measure(lease: Lease, peaks: Mapping[Kind, int]) -> None:
+def _trace(attempt: Attempt, kind: Kind) -> Trace:
+    traces = attempt.course.traces
+    if kind not in traces:
+        traces[kind] = Trace(attempt.course.base if kind == "host" else 0)
+    return traces[kind]
+
+
+def measure(attempt: Attempt, peaks: Mapping[Kind, int]) -> None:
     for kind, peak in peaks.items():
         if peak:
-            trace = lease.traces.setdefault(kind, Trace(lease.base if kind == "host" else 0))
+            trace = _trace(attempt, kind)
             # On a card the figure may come down, once the allocator's cache is known.
-            trace.measure(lease.worked, max(peak, trace.peak) if kind == "host" else peak)
+            trace.measure(attempt.course.worked, max(peak, trace.peak) if kind == "host" else peak)
 
 
-def _apply(node: Node, event: GuardEvent) -> Decision | None:
-    lease = node.leases.get(event.lease)
-    if lease is not None and event.action in ("pause", "evict"):
-        lease.evicted, lease.paused = event.reason, event.action == "pause"
-    trial = lease.ticket.trial if lease else node.ended.get(event.worker, (None, 0.0))[0]
+def _follow_guests(ledger: Ledger, node: Node, now: float) -> None:
+    knowledge, spread = ledger.knowledge, list(spanning.attempts(ledger))
+    node.guests = frozenset(attempt.worker for attempt in spread if attempt.node is not node)
+    for attempt in spread:
+        if attempt.worker in node.guests:
+            used = node.used_by(attempt.worker, node.host)
+            attempt.course.elsewhere = max(attempt.course.elsewhere, used)
+            if attempt.course.reports:
+                knowledge.elsewhere = max(knowledge.elsewhere or 0, attempt.course.elsewhere)
+        if any(other is not attempt for other in node.attempts.values()):
+            attempt.course.shared_at["host"] = now
+
+
+def _apply(node: Node, event: GuardEvent, now: float) -> Decision | None:
+    attempt = node.attempts.get(event.lease)
+    if attempt is not None and event.action in ("pause", "evict") and not attempt.sent_back:
+        attempt.move(State.PAUSED if event.action == "pause" else State.EVICTED, now)
+        attempt.reason = event.reason
+    trial = attempt.ticket.trial if attempt else node.ended.get(event.worker, (None, 0.0))[0]
     if trial is None:
         return None
     return Decision(event.action, trial, event.reason, event.used, node.host.id)
 
 
-def orders(node: Node, issued: int) -> Orders:
-    leases = {lease.id: _order(lease) for lease in node.leases.values()}
-    return Orders(leases, frozenset(node.spares), node.wanted, issued, _is_squeezed(node))
+def review(ledger: Ledger, node: Node) -> None:
+    """Learns from the running trials, and brings their forecasts up to date."""
+    knowledge = ledger.knowledge
+    running = [attempt for attempt in node.admitted if attempt.course.began]
+    for attempt in running:
+        for kind, trace in attempt.course.traces.items():
+            sizes = knowledge.sizes[kind]
+            sizes.seen_rising |= bool(attempt.course.reports) and not trace.steady_reports
+            value, exact = forecast.glimpse(attempt, kind, knowledge)
+            sizes.glimpse(attempt.ticket.trial, value, exact=exact)
+    for attempt in running:
+        pools = {pool.kind: pool for pool in attempt.pools}.values()
+        attempt.forecasts = {p.kind: forecast.while_running(attempt, p, knowledge) for p in pools}
 
 
-def _is_squeezed(node: Node) -> bool:
-    """Trials that were let in beside an outsider do not wait for it to leave, unless alone."""
-    rooms = [lease.host_room for lease in node.leases.values() if lease.go]
-    return node.host.crowded and (len(rooms) < 2 or node.host.room < 0.9 * max(rooms))
+def orders(ledger: Ledger, node: Node) -> Orders:
+    leases = {lease: _order(ledger, attempt) for lease, attempt in node.attempts.items()}
+    wanted = {node.wait.pool: node.wait.bytes} if node.wait and node.wait.pool else {}
+    # Trials that were let in beside an outsider do not wait for it to leave, unless alone.
+    rooms = [attempt.room for attempt in node.admitted]
+    squeezed = node.host.crowded and (len(rooms) < 2 or node.host.room < 0.9 * max(rooms))
+    return Orders(leases, frozenset(node.idle), wanted, ledger.last_lease, squeezed)
 
 
-def _order(lease: Lease) -> Order:
-    claim = lease.claims.get("host", 0)
-    upfront = {card.id: lease.claims.get("gpu", 0) for card in lease.cards}
-    upfront[lease.node.host.id] = min(lease.upfront, claim - lease.brief)
-    # Whole seconds, so that orders do not change with every reading.
-    rank = float("inf") if lease.duration is None else round(lease.duration - lease.worked)
-    worth = lease.ticket.worth * 4**lease.ticket.record.failures
-    # Others are not held for the doubt about a trial that has stopped growing: it could be hours.
-    trace = lease.traces.get("host")
-    stopped = trace is not None and (trace.is_steady or trace.has_levelled(_DOUBTED_FOR_S))
-    doubt = 0 if stopped else lease.doubts.get("host", 0)
-    rest = claim - lease.brief if lease.brief else 0
+def _order(ledger: Ledger, attempt: Attempt) -> Order:
+    host, record = attempt.forecasts.get("host", Forecast(0, 0)), attempt.ticket.record
     return Order(
-        lease.worker,
-        lease.go,
-        upfront,
-        claim + doubt,
-        rank,
-        worth,
-        doubt,
-        rest,
-        lease.plateau,
-        lease.ticket.record.protected,
+        attempt.worker,
+        attempt.admitted,
+        {pool.id: forecast.needed_now(attempt, pool, ledger.knowledge) for pool in attempt.pools},
+        host.expected,
+        host.upper,
+        host.parked,
+        # Whole seconds, so that orders do not change with every reading.
+        math.inf if host.remaining is None else round(host.remaining),
+        record.failures,
+        record.protected,
     )

@@ -12,11 +12,11 @@ from pathlib import Path
 import psutil
 
 from tune_headroom.demo import SETTINGS, SLOTS, TRIALS
-from tune_headroom.explain.history import FINISHED, History
-from tune_headroom.explain.journal import JournalError
-from tune_headroom.explain.report import write_report
-from tune_headroom.explain.table import describe_value
+from tune_headroom.journal.files import JournalError
+from tune_headroom.journal.history import FINISHED, History
 from tune_headroom.offline import quiet_environment
+from tune_headroom.report.page import write_report
+from tune_headroom.report.table import describe_value
 from tune_headroom.units import format_bytes
 
 _LOOK_EVERY_S = 0.5

@@ -4,72 +4,43 @@ import math
 from bisect import bisect_right
 from collections import deque
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from tune_headroom.estimate.distribution import Floats
 from tune_headroom.units import MiB
 
 STAGES = 20
 _KEPT_TRIALS = 32
 _KEPT_POINTS = 128
 _NOISE = 8 * MiB
-_SWING = 0.2
-_BAND = 0.05
-_MOSTLY = 3.0
 _REPORT_LAG_S = 5.0
 """A busy driver may keep a trial from its next step for this long."""
 
 
 @dataclass(slots=True)
-class Swing:
-    """Follows a trial that has come down from its peak, as after loading or validating."""
-
-    rest: int = 0
-    """The level that it keeps to when it is well below its peak."""
-    rested: float = 0.0
-    """Working seconds at that level, since it first came down."""
-    raised: float = 0.0
-    _worked: float = 0.0
-    _low_at: int | None = None
-    _stays: dict[int, tuple[float, int]] = field(default_factory=dict)
-    """By band of sizes: the seconds spent there, and the most that it held."""
-
-    def note(self, worked: float, used: int, low: bool) -> None:
-        seconds, before = worked - self._worked, self._low_at
-        self._worked, self._low_at = worked, used if low else None
-        if before is None:
-            self.raised += seconds if self.rested else 0.0
-            return
-        self.rested += seconds
-        if low and abs(used - before) <= max(_NOISE, _BAND * used):
-            band = int(math.log1p(used) / _BAND)
-            stayed, most = self._stays.get(band, (0.0, 0))
-            self._stays[band] = (stayed + seconds, max(most, used))
-            # Levels that it only passes through, on its way up or down, do not count.
-            longest, _ = max(self._stays.values())
-            self.rest = max(n for time, n in self._stays.values() if time * _MOSTLY >= longest)
-
-
-@dataclass(slots=True)
 class Trace:
-    """The peak so far of one attempt in one pool, over time and over reports."""
+    """One attempt's use of one pool, over its working time and over its reports."""
 
     base: int = 0
     peak: int = 0
     grew_at: float = 0.0
-    """Working seconds at the last rise that was more than noise."""
+    """Working seconds at the last rise of its peak that was more than noise."""
     steady_reports: int = 0
     """Reports since that rise."""
     at_report: int = 0
     """The peak as of the latest report."""
     by_time: list[tuple[float, int]] = field(default_factory=list)
     by_report: list[tuple[int, int]] = field(default_factory=list)
-    swing: Swing = field(default_factory=Swing)
-    kept: int = 0
-    """The latest peak that it has stayed at for too long to be a brief one."""
     _worked: float = 0.0
     _settled_at: float = math.inf
+    _used: int = 0
+    _used_at: float = 0.0
+    _area: float = 0.0
+    """Bytes x seconds."""
+    _areas: list[tuple[float, float]] = field(default_factory=lambda: [(0.0, 0.0)])
+    _at_rise: tuple[float, float] = (0.0, 0.0)
 
     @property
     def growth(self) -> int:
@@ -90,17 +61,11 @@ class Trace:
         return self.growth >= 4 * _NOISE
 
     @property
-    def brief(self) -> int:
-        """The part of its peak that it holds only now and then."""
-        swing = self.swing
-        known = swing.rest and swing.rested > _MOSTLY * swing.raised
-        return max(self.peak - swing.rest, 0) if known else 0
-
-    def note_use(self, worked: float, used: int) -> None:
-        low = self.peak - used > max(_SWING * self.growth, 4 * _NOISE)
-        self.swing.note(worked, used, low)
-        if not low and (worked - self.grew_at) * _MOSTLY > self.grew_at:
-            self.kept = self.peak
+    def usual(self) -> int:
+        """Its mean use since its peak last rose."""
+        since, before = self._at_rise
+        seconds = self._used_at - since
+        return min(int((self._area - before) / seconds), self.peak) if seconds > 0 else self.peak
 
     def scaled(self, factor: float) -> int:
         return int(self.peak + self.growth * (factor - 1))
@@ -110,14 +75,20 @@ class Trace:
         then = min(self.at_report, self.peak)
         return int(then + max(then - self.base, 0) * (factor - 1))
 
-    def projected(self, factor: float) -> int:
-        return max(self.reported(factor), self.peak)
+    def note_use(self, worked: float, used: int) -> None:
+        if worked > self._used_at:
+            self._area += self._used * (worked - self._used_at)
+            self._used_at = worked
+            if worked > self._areas[-1][0] * (1 + 1 / STAGES / 2):
+                self._areas.append((worked, self._area))
+        self._used = used
 
     def measure(self, worked: float, peak: int) -> None:
         self.peak, self._worked = peak, max(self._worked, worked)
         last = self.by_time[-1][1] if self.by_time else 0
         if peak > last + max(_NOISE, 0.02 * last):
             self.grew_at, self.steady_reports = worked, 0
+            self._at_rise = (self._used_at, self._area)
             self.by_time.append((worked, peak))
             if len(self.by_time) > _KEPT_POINTS:
                 del self.by_time[1:-1:2]
@@ -134,58 +105,80 @@ class Trace:
         if not self.has_shape or worked <= 0:
             return None
 
-        def share(peak: int) -> float:
-            return round(min(max(peak - self.base, _NOISE / 8) / self.growth, 1.0), 3)
+        def share(size: float) -> float:
+            return round(min(max(size - self.base, _NOISE / 8) / self.growth, 1.0), 3)
 
+        ends = np.linspace(0, worked, STAGES + 1)
         times = [time for time, _ in self.by_time]
-        reached = [bisect_right(times, worked * (stage + 1) / STAGES) for stage in range(STAGES)]
+        reached = [bisect_right(times, end) for end in ends[1:-1]]
         by_time = [share(self.by_time[count - 1][1]) if count else 0.0 for count in reached]
-        return Curve([*by_time[:-1], 1.0], [(n, share(peak)) for n, peak in self.by_report])
+        self.note_use(worked, self._used)
+        areas = np.interp(ends, *np.array([*self._areas, (self._used_at, self._area)]).T)
+        usual = [share(mean) for mean in (np.diff(areas) / ends[1]).tolist()]
+        return Curve([*by_time, 1.0], [(n, share(peak)) for n, peak in self.by_report], usual)
 
 
 @dataclass(frozen=True, slots=True)
 class Curve:
-    """The share of its final growth that a trial had reached."""
+    """A trial's course, in shares of its final growth."""
 
     by_time: list[float]
-    """By the end of each stage."""
+    """Its peak by the end of each stage."""
     by_report: list[tuple[int, float]]
+    usual: list[float] | None = None
+    """Its mean use in each stage."""
 
     def at_report(self, count: int) -> float:
         shares = [share for number, share in self.by_report if number <= count]
-        return max(shares[-1], 1e-3) if shares else 1e-3
+        return shares[-1] if shares else 0.0
+
+
+class ToCome(NamedTuple):
+    """Factors by which a trial's growth so far is still to be multiplied."""
+
+    low: float
+    typical: float
+    high: float
+
+    @classmethod
+    def of(cls, shares: list[float]) -> "ToCome":
+        factors = sorted(1 / max(share, 1e-3) for share in shares) or [1.0]
+        tail = len(factors) // 10
+        return cls(factors[tail], factors[len(factors) // 2], factors[-1 - tail])
 
 
 class GrowthModel:
     def __init__(self) -> None:
         self.completed = 0
-        self.shape: NDArray[np.float64] = np.ones(STAGES)
+        self.peak: Floats = np.ones(STAGES)
         """The share of its growth that a trial may have reached by the end of each stage."""
+        self.usual: Floats = np.ones(STAGES)
+        """The share that it holds on average in each."""
         self._curves: deque[Curve] = deque(maxlen=_KEPT_TRIALS)
-        self._to_come: dict[int, tuple[float, float, float]] = {}
+        self._by_report: dict[int, ToCome] = {}
 
     def learn(self, curve: Curve | None) -> None:
         self.completed += 1
         if curve is not None:
             self._curves.append(curve)
-            shares = np.sort([curve.by_time for curve in self._curves], axis=0)
-            self.shape = shares[-1 - len(shares) // 8]
-            self._to_come.clear()
+            high = -1 - len(self._curves) // 8
+            self.peak = np.sort([c.by_time for c in self._curves], axis=0)[high]
+            usual = np.sort([c.usual or c.by_time for c in self._curves], axis=0)[high]
+            # While a trial rises its mean lags behind, and that is no room to lend.
+            rising = np.diff(self.peak, prepend=0) > 1 / STAGES / 2
+            self.usual = np.minimum(np.where(rising, np.append(usual[1:], 1), usual), self.peak)
+            self.usual = np.maximum(self.usual, np.minimum(usual, self.peak))
+            self._by_report.clear()
 
     @property
     def is_late(self) -> bool:
         """Much of the growth comes after the first tenth of a trial."""
-        return bool(self.shape[STAGES // 10] < 0.8)
+        return bool(self.peak[STAGES // 10] < 0.8)
 
-    def to_come(self, reports: int) -> tuple[float, float, float]:
-        """Low, typical and high factors by which growth so far is still to be multiplied."""
-        if not self._curves:
-            return (1.0, 1.0, 1.0)
+    def after_reports(self, reports: int) -> ToCome:
         # Four significant bits are as fine as the curves are, and bound the cache.
-        spare_bits = max(reports.bit_length() - 4, 0)
-        stage = reports >> spare_bits << spare_bits
-        if stage not in self._to_come:
-            factors = sorted(1 / curve.at_report(stage) for curve in self._curves)
-            tail = len(factors) // 10
-            self._to_come[stage] = (factors[tail], factors[len(factors) // 2], factors[-1 - tail])
-        return self._to_come[stage]
+        dropped = max(reports.bit_length() - 4, 0)
+        count = reports >> dropped << dropped
+        if count not in self._by_report:
+            self._by_report[count] = ToCome.of([c.at_report(count) for c in self._curves])
+        return self._by_report[count]

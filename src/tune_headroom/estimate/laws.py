@@ -18,7 +18,7 @@ class Data(NamedTuple):
     """Centred columns."""
     logs: Floats
     """Log values, in units of the smallest."""
-    doubt: Floats
+    extra_variance: Floats
     """Each row's variance on top of the noise."""
 
 
@@ -78,7 +78,7 @@ class Fit:
         _, parameters, prior_mean, prior_variance = self.laws
         fitted, gradient = self.laws.evaluate(data.x)
         residual = data.logs - fitted
-        weight = 1 / (self.noise[:, None] + data.doubt)
+        weight = 1 / (self.noise[:, None] + data.extra_variance)
         weighted, precision = normal_equations(gradient, weight, prior_variance)
         self.covariance = np.linalg.inv(precision).astype(float, copy=False)
         slope = weighted @ residual[:, :, None]
@@ -101,7 +101,7 @@ class Fit:
         """Weigh the laws and keep those that count, best first. Returns the log evidence."""
         _, parameters, prior_mean, prior_variance = self.laws
         fitted, gradient = self.laws.evaluate(data.x)
-        weight = 1 / (self.noise[:, None] + data.doubt)
+        weight = 1 / (self.noise[:, None] + data.extra_variance)
         precision = normal_equations(gradient, weight, prior_variance)[1]
         surprise = (
             (weight * (data.logs - fitted) ** 2 - np.log(weight)).sum(axis=1)
@@ -133,7 +133,9 @@ class Fit:
         """Each row's standardised error, enlarged for how far the fit leans towards it."""
         mean, variance = self.predict(data.x)
         noise = self.weights @ self.noise
-        return np.asarray((data.logs - mean) * np.sqrt(variance / noise / (noise + data.doubt)))
+        return np.asarray(
+            (data.logs - mean) * np.sqrt(variance / noise / (noise + data.extra_variance))
+        )
 
     def _variance_along(self, gradient: Floats) -> Floats:
         return np.asarray(((gradient @ self.covariance) * gradient).sum(axis=2))

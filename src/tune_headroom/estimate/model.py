@@ -18,8 +18,8 @@ from tune_headroom.estimate.two_products import split
 _ROWS_TO_REFINE = 8
 _NOISE_WORTH_REFINING = 0.028**2
 _MAX_BOUNDS = 48
-_FIRST_DOUBT = 0.3**2
-_FIRST_DOUBT_WITH_GUESS = 0.15**2
+_FIRST_VARIANCE = 0.3**2
+_FIRST_VARIANCE_WITH_GUESS = 0.15**2
 _OVERREACH = 0.2**2
 _MAX_SPREAD = 2.0
 _LEAST_GIVE = 0.05
@@ -28,7 +28,7 @@ _LEAST_GIVE = 0.05
 class Sample(NamedTuple):
     facts: Facts
     value: float
-    doubt: float = 0.0
+    extra_variance: float = 0.0
     """For a lower bound: the variance of the log value that stands in for it, beyond the noise."""
     lift: float = 0.0
     """For a lower bound: how far above it that log value lies."""
@@ -42,15 +42,15 @@ def fit(columns: list[Column], exact: Sequence[Sample], bounds: Sequence[Sample]
 
 
 class Model:
-    """A power law, its refinements, and the doubt about whatever the samples do not cover."""
+    """A power law, its refinements, and the uncertainty of whatever the samples do not cover."""
 
     def __init__(self, columns: list[Column], samples: Sequence[Sample]) -> None:
         trials = [sample.facts for sample in samples]
-        values, doubt, lift = np.array([sample[1:] for sample in samples]).T
-        exact = int(np.count_nonzero(doubt == 0))
+        values, extra_variance, lift = np.array([sample[1:] for sample in samples]).T
+        exact = int(np.count_nonzero(extra_variance == 0))
         self._coverage = coverage = Coverage(columns, trials)
         self._unit = float(values.min())
-        data = Data(coverage.measured, np.log(values / self._unit) + lift, doubt)
+        data = Data(coverage.measured, np.log(values / self._unit) + lift, extra_variance)
 
         terms = Terms.of(coverage.varied)
         self._law = law = PowerLaw(data, terms)
@@ -64,9 +64,11 @@ class Model:
             errors = law.fit.errors(data)
 
         hinted = any(column.kind == "guess" for column in columns)
-        self._early_doubt = (_FIRST_DOUBT_WITH_GUESS if hinted else _FIRST_DOUBT) / exact**3
+        self._early_variance = (
+            _FIRST_VARIANCE_WITH_GUESS if hinted else _FIRST_VARIANCE
+        ) / exact**3
         freedom = 3 + float(law.fit.weights @ law.fit.freedom)
-        typical = math.sqrt(self._noise + self._early_doubt)
+        typical = math.sqrt(self._noise + self._early_variance)
         # Residuals flatter a model that was chosen to fit them; plain values do not.
         explained = 1 - self._noise / max(float(np.var(data.logs)), self._noise)
         patience = 10 + 30 * min(1.0, 2 * explained)
@@ -118,7 +120,7 @@ class Model:
             variance += weight * (other_variance - variance + (1 - weight) * gap**2)
         # A term that was too small to notice so far may dominate in larger trials.
         novelty += _OVERREACH * np.maximum(mean - math.log(self._largest / self._unit), 0) ** 2
-        spread = np.minimum(np.sqrt(variance + novelty + self._early_doubt), _MAX_SPREAD)
+        spread = np.minimum(np.sqrt(variance + novelty + self._early_variance), _MAX_SPREAD)
         return mean + drift, spread, np.sqrt(novelty)
 
     def stand_ins(self, bounds: Sequence[Sample]) -> list[Sample]:
@@ -133,10 +135,10 @@ class Model:
             (np.log([bound.value / self._unit for bound in bounds]) - mean) / spread, 0, 30
         )
         hazard = np.sqrt(2 / np.pi) / erfcx(cut / np.sqrt(2))
-        doubt = spread**2 * (1 / (hazard * (hazard - cut)) - 1)
+        extra_variance = spread**2 * (1 / (hazard * (hazard - cut)) - 1)
         lift = spread * (1 / (hazard - cut) - cut)
         return [
-            bounds[row]._replace(doubt=doubt[row], lift=lift[row])
+            bounds[row]._replace(extra_variance=extra_variance[row], lift=lift[row])
             for row in np.argsort(-cut)[:_MAX_BOUNDS]
             if cut[row] > 0.25
         ]

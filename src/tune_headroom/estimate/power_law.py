@@ -46,7 +46,7 @@ def _first_guess(candidates: list[Candidate], terms: Terms, data: Data) -> Fit:
     offset, noise = np.array([(c.offset, c.noise**2) for c in candidates]).T
     values = np.exp(data.logs)
     excess = values - offset[:, None]
-    weight = (excess / values) ** 2 / (noise[:, None] + data.doubt)
+    weight = (excess / values) ** 2 / (noise[:, None] + data.extra_variance)
     weighted, precision = normal_equations(design, weight, laws.prior_variance[:, 1:])
     target = weighted @ np.log(excess)[:, :, None]
     target += (laws.prior_mean / laws.prior_variance)[:, 1:, None]

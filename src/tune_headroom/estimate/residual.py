@@ -26,7 +26,7 @@ class Residual:
         self._prior = np.clip(law.prior_variance[0], 0.05**2, 4.0)
         self._learned = np.where(self._prior < 4, law.parameters[0] - law.prior_mean[0], 0)
         target = data.logs - fitted + self._design @ self._learned
-        base = (self._design * self._prior) @ self._design.T + np.diag(data.doubt)
+        base = (self._design * self._prior) @ self._design.T + np.diag(data.extra_variance)
 
         few = slice(_ROWS_FOR_TUNING)
         start = np.log([fit.noise[0] / 6, fit.noise[0] * 2, *np.maximum(metric, 1e-6)])

@@ -68,7 +68,7 @@ def search(data: Data, terms: Terms) -> list[Candidate]:
     values = np.exp(data.logs)
     offset = np.repeat(_OFFSETS, len(_NOISES))
     noise = np.tile(_NOISES, len(_OFFSETS))
-    variance = noise[:, None] ** 2 + data.doubt
+    variance = noise[:, None] ** 2 + data.extra_variance
     excess = values - offset[:, None]
     weight = (excess / values) ** 2 / variance
     total = weight.sum(axis=1)

@@ -6,13 +6,12 @@ from collections.abc import Mapping
 from tune_headroom.config.sizes import PoolRule
 from tune_headroom.core.readings import PoolReading
 from tune_headroom.node.background import Background
-from tune_headroom.node.slot import Slot
-from tune_headroom.node.workers import Worker, Workers
+from tune_headroom.node.worker import Worker
+from tune_headroom.node.workers import Workers
 from tune_headroom.probes.attribution import CardLedger, Tenant
 from tune_headroom.probes.nvml import CardProbe, CardReading
-from tune_headroom.units import GiB
+from tune_headroom.trial.slot import Slot
 
-_FRAGMENTATION = 1.25
 _PATIENCE_S = 0.03
 _HUNG_AFTER_S = 5.0
 _HUNG = (
@@ -117,11 +116,3 @@ class Cards:
             self._probe.close()
         for call in calls:
             call.close()
-
-
-def needed(peak: int, used: int, slot: Slot) -> int:
-    """A trial's peak on a card, less the cache that its allocator would give up if it had to."""
-    if slot.gpu_held < 0 or slot.greedy:
-        return peak
-    context = max(peak - slot.gpu_peak_held, min(used - slot.gpu_held, GiB), 0)
-    return int(context + min(slot.gpu_peak_held, _FRAGMENTATION * slot.gpu_peak_needed))

@@ -1,4 +1,4 @@
-"""Gets back the freed pages that the kernel has parked, which Ray counts against its kill line.
+"""Gets back the freed pages that the kernel has kept on its lists, which Ray counts against its kill line.
 
 By itself the kernel returns a few MiB a second for each CPU. It does the same whenever root reads
 `stat_refresh`, which changes no setting.
@@ -9,7 +9,7 @@ import threading
 from pathlib import Path
 from typing import NamedTuple
 
-from tune_headroom.probes.parked import parked_bytes
+from tune_headroom.probes.free_lists import unreturned_bytes
 from tune_headroom.units import MiB
 
 _LEAST_THAT_MATTERS = 16 * MiB
@@ -21,40 +21,40 @@ _MOST_ROUNDS = 32
 _READS_PER_ROUND = 8
 
 
-class Parked(NamedTuple):
+class Unreturned(NamedTuple):
     returning: int
     """Bytes that will be back within seconds."""
     imminent: int
     """The part of that which is being drained now."""
 
 
-NOTHING_PARKED = Parked(0, 0)
+NOTHING = Unreturned(0, 0)
 
 
 class Drain:
     def __init__(self, root: Path) -> None:
         self._root = root
         self._room = math.inf
-        self._parked = 0
+        self._unreturned = 0
         self._looked_at = self._failed_at = -math.inf
         self._thread: threading.Thread | None = None
 
-    def watch(self, now: float, room: int, free: int) -> Parked:
+    def watch(self, now: float, room: int, free: int) -> Unreturned:
         """The lists are costly to read on many CPUs, so it looks only when the room has moved."""
         matters = max(_LEAST_THAT_MATTERS, free * _SHARE_THAT_MATTERS)
         can_drain = now - self._failed_at > _RETRY_AFTER_S
         if abs(room - self._room) >= matters:
-            parked = parked_bytes(self._root)
+            unreturned = unreturned_bytes(self._root)
             self._room, self._looked_at = room, now
-            self._parked = parked if parked >= matters else 0
-            if self._parked and can_drain and not (self._thread and self._thread.is_alive()):
+            self._unreturned = unreturned if unreturned >= matters else 0
+            if self._unreturned and can_drain and not (self._thread and self._thread.is_alive()):
                 # A read waits for every CPU, and one that runs a real-time task may never answer.
                 self._thread = threading.Thread(target=self._drain, args=[now], daemon=True)
                 self._thread.start()
         age = now - self._looked_at
-        return Parked(
-            returning=self._parked if age < _RETURNING_FOR_S else 0,
-            imminent=self._parked if age < _DRAINED_WITHIN_S and can_drain else 0,
+        return Unreturned(
+            returning=self._unreturned if age < _RETURNING_FOR_S else 0,
+            imminent=self._unreturned if age < _DRAINED_WITHIN_S and can_drain else 0,
         )
 
     def _drain(self, now: float) -> None:
@@ -62,7 +62,7 @@ class Drain:
             for _ in range(_MOST_ROUNDS):
                 for _ in range(_READS_PER_ROUND):
                     (self._root / "proc/sys/vm/stat_refresh").read_bytes()
-                if parked_bytes(self._root) < _LEAST_THAT_MATTERS // 2:
+                if unreturned_bytes(self._root) < _LEAST_THAT_MATTERS // 2:
                     return
         except OSError:
             pass

@@ -10,9 +10,10 @@ from dataclasses import dataclass
 
 import psutil
 
-from tune_headroom.node import suspension
-from tune_headroom.node.slot import UNWIND_WITHIN_S, Gate, Position
-from tune_headroom.node.workers import Worker, Workers
+from tune_headroom.node import signals
+from tune_headroom.node.worker import Worker
+from tune_headroom.node.workers import Workers
+from tune_headroom.trial.slot import UNWIND_WITHIN_S, Gate, Position
 
 _JANITOR = re.compile(r"resource_tracker import main|torch_shm_manager")
 """Those of multiprocessing, joblib and PyTorch. Each removes shared memory, and then exits."""
@@ -59,13 +60,13 @@ class Evictions:
     def _kill_children(self, worker: Worker) -> bool:
         actor = worker.slot.pid if worker.slot else None
         children = [process for process in self._doomed(worker) if process.pid != actor]
-        suspension.kill(children)
+        signals.kill(children)
         return bool(children)
 
     def _kill(self, worker: Worker) -> None:
         self._under_way.pop(worker, None)
         # The actor last: Ray ends its whole process group soon after.
-        suspension.kill(reversed(self._doomed(worker)))
+        signals.kill(reversed(self._doomed(worker)))
 
     def _doomed(self, worker: Worker) -> list[psutil.Process]:
         return [p for p in self._workers.signalable(worker) if not _is_janitor(p)]

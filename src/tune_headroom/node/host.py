@@ -9,7 +9,7 @@ from pathlib import Path
 from tune_headroom.config.sizes import PoolRule
 from tune_headroom.core.holder import Holder
 from tune_headroom.core.readings import PoolReading
-from tune_headroom.node.board import Notice
+from tune_headroom.node.registry import Entry
 from tune_headroom.probes import tmpfs
 from tune_headroom.probes.host import Ceiling, HostProbe
 from tune_headroom.probes.lag import ReleaseLag
@@ -19,7 +19,7 @@ from tune_headroom.units import MiB
 
 _SCAN_EVERY_S = 0.25
 _COUNT_FILES_EVERY_S = 2.0
-_BARE_TEMPLATE = 128 * MiB
+_BARE_FORK_SERVER = 128 * MiB
 _CAP_STEP = 64 * MiB
 """Each change of the limit is journalled."""
 
@@ -49,9 +49,9 @@ class Host:
         now: float,
         ours: int,
         trees: ProcessTrees,
-        others: Sequence[Notice],
+        others: Sequence[Entry],
         shared: Collection[int] = (),
-        templates: int = 0,
+        fork_servers: int = 0,
     ) -> PoolReading:
         ceilings = self.probe.ceilings()
         tightest = min(ceilings, key=lambda ceiling: ceiling.free)
@@ -62,7 +62,7 @@ class Host:
         if self._tmpfs and now - self._counted_at >= _COUNT_FILES_EVERY_S:
             user = None if whole_machine else os.getuid()
             self._counted_at, self._files = now, tmpfs.file_bytes(self._tmpfs, user)
-        cap = self._cap(templates)
+        cap = self._cap(fork_servers)
         staying = ours - trees.exiting()
         room = tightest.free + staying
         room += self._lag.update(now, room, staying)
@@ -86,25 +86,25 @@ class Host:
             files=self._files,
         )
 
-    def _cap(self, templates: int) -> int | None:
-        """The user's limit, less the libraries among the bytes that templates hold."""
+    def _cap(self, fork_servers: int) -> int | None:
+        """The user's limit, less the libraries among the bytes that fork servers hold."""
         limit = self._rule.limit_bytes(self.probe.total())
-        libraries = max(templates - _BARE_TEMPLATE, 0) // _CAP_STEP * _CAP_STEP
+        libraries = max(fork_servers - _BARE_FORK_SERVER, 0) // _CAP_STEP * _CAP_STEP
         return None if limit is None else max(limit - libraries, limit // 4)
 
     def _scan(
-        self, now: float, pids: Collection[int], others: Sequence[Notice], *, whole_machine: bool
+        self, now: float, pids: Collection[int], others: Sequence[Entry], *, whole_machine: bool
     ) -> None:
-        leased = {pid for notice in others for pid in (notice.agent, *notice.pids)}
+        leased = {pid for entry in others for pid in (entry.agent, *entry.pids)}
         holders = []
         for holder in self._outsiders.scan(now, {*pids, *self._family, *leased}):
             if holder.pid == self._driver:
                 self.driver_bytes = holder.used
             elif whole_machine or _shares_cgroup(holder.pid):
                 holders.append(holder)
-        for notice in others:
-            if held := notice.held.get("host", 0):
-                holders.append(Holder("another sweep's trials", notice.agent, held, held))
+        for entry in others:
+            if held := entry.held.get("host", 0):
+                holders.append(Holder("another sweep's trials", entry.agent, held, held))
         self._holders = tuple(holders)
 
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import psutil
 
 from tune_headroom.core.readings import GuardEvent
-from tune_headroom.node import suspension
-from tune_headroom.node.workers import Worker, Workers
+from tune_headroom.node import signals
+from tune_headroom.node.worker import Worker
+from tune_headroom.node.workers import Workers
 from tune_headroom.probes.processes import Effort
 from tune_headroom.units import format_bytes, format_seconds
 
@@ -32,7 +33,7 @@ class Leftovers:
     def _end_unclaimed(self, ended: list[Worker]) -> None:
         """At a second look: Ray waits a minute for a worker that dies before it has registered."""
         unclaimed = {process for worker in ended for process in self._workers.unclaimed(worker)}
-        suspension.kill(unclaimed & self._unclaimed)
+        signals.kill(unclaimed & self._unclaimed)
         self._unclaimed = unclaimed
 
     def tend(self, now: float, ended: list[Worker], wanted: dict[str, int]) -> list[GuardEvent]:
@@ -52,10 +53,10 @@ class Leftovers:
             held = sum(worker.used.get(pool, 0) for pool in wanted)
             if vigil.asked_at is not None:
                 if now - max(vigil.asked_at, vigil.active_at) > _GRACE_S:
-                    suspension.kill(processes)
+                    signals.kill(processes)
             elif processes and held and now - vigil.active_at >= IDLE_S:
                 vigil.asked_at = now
-                suspension.terminate(processes)
+                signals.terminate(processes)
                 pids = ", ".join(str(process.pid) for process in processes)
                 reason = (
                     f"its leftover processes ({pids}) hold {format_bytes(held)} that another "

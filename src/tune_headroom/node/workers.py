@@ -2,74 +2,33 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
 
-from tune_headroom.core.readings import Phase
-from tune_headroom.forking.folders import TEMPLATE, WORKER_VARIABLE, fork_path, sweep_directory
-from tune_headroom.forking.request import FORK_VARIABLE
-from tune_headroom.node.progress import Progress
-from tune_headroom.node.slot import Position, Slot, open_slot, slot_path
+from tune_headroom.forkserver.folders import (
+    FORK_SERVER,
+    WORKER_VARIABLE,
+    fork_path,
+    sweep_directory,
+)
+from tune_headroom.forkserver.request import FORK_VARIABLE
+from tune_headroom.node.worker import Worker
 from tune_headroom.probes.footprint import Footprint, open_gauge, shared_anonymous
 from tune_headroom.probes.processes import ProcessTrees, find_marker
 from tune_headroom.probes.tagged import TaggedWorkers
+from tune_headroom.trial.slot import Slot, open_slot, slot_path
 
 _SEARCH_EVERY_S = 0.5
 _SEARCH_WHILE_STARTING_S = 0.04
 _SHARED_AFTER_S = 3.0
 
 
-@dataclass(eq=False)
-class Worker:
-    """A trial's actor with all that it started. Sizes are by pool id."""
-
-    id: int
-    lease: int
-    slot: Slot | None = None
-    """None until the actor has made it, and on a node that has only tasks or actors of its own."""
-    alive: bool = True
-    borrowed: int = 0
-    """Host bytes that it shares with the template it was forked from. They are not its own."""
-    used: dict[str, int] = field(default_factory=dict)
-    peak: dict[str, int] = field(default_factory=dict)
-    base: int = 0
-    at_gate: dict[str, int] = field(default_factory=dict)
-    cards: tuple[str, ...] | None = None
-    granted: bool = False
-    held: bool = False
-    suspended_at: float | None = None
-    killed: bool = False
-    found_at: float | None = None
-    ended_at: float | None = None
-    progress: Progress = field(default_factory=Progress)
-
-    @property
-    def key(self) -> str:
-        return str(self.id)
-
-    @property
-    def phase(self) -> Phase:
-        if not self.alive:
-            return "gone"
-        if self.slot is None or not self.slot.position or self.slot.gate_for != self.slot.lease:
-            return "starting"
-        waiting = self.slot.position == Position.BEFORE_START and not self.granted
-        return "gated" if waiting else "running"
-
-    def is_yet_to_touch(self, card: str) -> bool:
-        """It runs, but has neither taken memory on the card nor reported."""
-        if not self.granted or self.slot is None or card not in (self.cards or ()):
-            return False
-        return self.slot.reported_at < 0 and self.used.get(card, 0) <= self.at_gate.get(card, 0)
-
-
 class Workers:
     def __init__(self, sweep: str, node: str, raylet: int) -> None:
         self.trees = ProcessTrees()
         self.shared: set[int] = set()
-        self.templates = Footprint()
+        self.fork_servers = Footprint()
         self._prefix = f"{sweep}/"
         self._place = (sweep, node)
         self._directory = directory = sweep_directory(sweep, node)
@@ -84,6 +43,9 @@ class Workers:
     def __iter__(self) -> Iterator[Worker]:
         return iter(list(self._workers.values()))
 
+    def __getitem__(self, worker: int) -> Worker:
+        return self._workers[worker]
+
     def refresh(self, now: float, expected: Collection[int], host: str) -> None:
         """Workers in `expected` stay listed after they have gone, for their last figures."""
         awaited = {w for w in expected if w not in self._workers or self._workers[w].slot is None}
@@ -94,14 +56,14 @@ class Workers:
             self.shared = set(filter(psutil.pid_exists, self.shared))
             self._search(now)
         self.trees.refresh(now)
-        self.templates.update()
+        self.fork_servers.update()
         for worker in self:
             worker.alive = self.trees.root_alive(worker.key)
             if not worker.alive and now - (worker.ended_at or now) > _SHARED_AFTER_S:
                 self._disown_shared(worker)
             if worker.slot is not None:
                 worker.borrowed = min(worker.borrowed, worker.slot.borrowed)
-            # What it forked shares the same pages with the template.
+            # What it forked shares the same pages with the fork server.
             borrowed = worker.borrowed if worker.alive or self.trees.has_forks(worker.key) else 0
             worker.used[host] = max(self.trees.footprint(worker.key) - borrowed, 0)
             if self.trees.empty(worker.key) and worker.id not in expected:
@@ -122,23 +84,23 @@ class Workers:
                     self.trees.attach(str(worker_id), pid)
                 else:
                     self._adopt(worker_id, pid)
-            elif tag == self._prefix + TEMPLATE:
-                self._note_template(pid)
+            elif tag == self._prefix + FORK_SERVER:
+                self._note_fork_server(pid)
         for path in self._directory.glob("*.slot"):
             worker = self._workers.get(int(path.stem))
             if worker is None or worker.slot is None:
                 with suppress(OSError):
                     self._open(path, worker)
 
-    def _note_template(self, pid: int) -> None:
+    def _note_fork_server(self, pid: int) -> None:
         """Its forks carry the same tag."""
         if (gauge := open_gauge(pid)) and not gauge.stat.forked:
-            self.templates.add(gauge, related=False)
+            self.fork_servers.add(gauge, related=False)
 
     def _owner(self, pid: int, tag: str) -> int | None:
         if not tag.startswith(self._prefix):
             return None
-        if (name := tag.removeprefix(self._prefix)) != TEMPLATE:
+        if (name := tag.removeprefix(self._prefix)) != FORK_SERVER:
             return int(name)
         # What a forked worker left behind before this agent's time is known by its slot alone.
         slots = [] if pid in self.trees.all_pids() else self._directory.glob("*.slot")

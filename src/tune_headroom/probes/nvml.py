@@ -8,7 +8,7 @@ from typing import Any
 
 import pynvml
 
-from tune_headroom.probes.visible import Board, Slice, ask_cuda_order, select
+from tune_headroom.probes.visible import Registry, Slice, ask_cuda_order, select
 
 # A function that the driver lacks raises the second, which is not an NVMLError.
 _ERRORS = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError)
@@ -45,7 +45,7 @@ class CardProbe:
         self._faults_told = 0
         self._devices: dict[str, tuple[Any, str]] = {}
         self._started = False
-        self._boards: list[Board] = []
+        self._boards: list[Registry] = []
         try:
             pynvml.nvmlInit()
             self._started = True
@@ -101,16 +101,16 @@ class CardProbe:
             with suppress(*_ERRORS):
                 pynvml.nvmlShutdown()
 
-    def _find_boards(self) -> list[Board]:
+    def _find_boards(self) -> list[Registry]:
         boards = []
         for index in range(pynvml.nvmlDeviceGetCount()):
             try:
                 handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-                boards.append(Board(self._register(handle), self._find_slices(handle)))
+                boards.append(Registry(self._register(handle), self._find_slices(handle)))
             except pynvml.NVMLError_NoPermission:
                 continue  # Fenced off by a device cgroup, so CUDA does not number it either.
             except _ERRORS as error:
-                boards.append(Board(f"unreadable-{index}"))  # Later cards keep their numbers.
+                boards.append(Registry(f"unreadable-{index}"))  # Later cards keep their numbers.
                 self._note_unreadable(boards[-1].uuid, str(index), error)
         return boards
 
@@ -139,7 +139,7 @@ class CardProbe:
         self._devices[uuid] = handle, pynvml.nvmlDeviceGetName(handle)
         return uuid
 
-    def _in_cuda_order(self, boards: list[Board], environ: Mapping[str, str]) -> list[Board]:
+    def _in_cuda_order(self, boards: list[Registry], environ: Mapping[str, str]) -> list[Registry]:
         """NVML goes by bus; CUDA by default puts the fastest first, and goes by bus on a tie."""
         models = {self._devices[board.uuid][1] for board in boards if board.uuid in self._devices}
         if len(models) < 2 or environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID":

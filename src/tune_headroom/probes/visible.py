@@ -31,7 +31,7 @@ class Slice:
 
 
 @dataclass(frozen=True, slots=True)
-class Board:
+class Registry:
     """A physical card."""
 
     uuid: str
@@ -43,7 +43,7 @@ class Board:
         return self.slices[0].uuid if self.slices else self.uuid
 
 
-def select(cuda_visible_devices: str | None, boards: Sequence[Board]) -> dict[str, str]:
+def select(cuda_visible_devices: str | None, boards: Sequence[Registry]) -> dict[str, str]:
     """Map each entry that counts to the UUID it selects. `boards` are in CUDA's order."""
     if cuda_visible_devices is None:
         return {str(index): board.default_uuid for index, board in enumerate(boards)}
@@ -59,12 +59,12 @@ def select(cuda_visible_devices: str | None, boards: Sequence[Board]) -> dict[st
     return selected
 
 
-def _by_index(entry: str, boards: Sequence[Board]) -> list[str]:
+def _by_index(entry: str, boards: Sequence[Registry]) -> list[str]:
     index = re.match(r"\s*\+?([0-9]+)", entry)
     return [board.default_uuid for board in boards[int(index[1]) :][:1]] if index else []
 
 
-def _by_uuid(entry: str, boards: Sequence[Board]) -> list[str]:
+def _by_uuid(entry: str, boards: Sequence[Registry]) -> list[str]:
     if path := re.fullmatch(r"MIG-(GPU-[^/]+)/([0-9]+)/([0-9]+)", entry):
         return [
             part.uuid

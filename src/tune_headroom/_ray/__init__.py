@@ -1,0 +1,1 @@
+"""The only place for Ray's private names. `support` checks that this Ray has them."""

@@ -1,0 +1,1 @@
+"""The driver's loop, run on Tune's controller."""

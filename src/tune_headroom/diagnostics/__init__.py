@@ -1,0 +1,1 @@
+"""What a running sweep tells its user."""

@@ -1,0 +1,257 @@
+"""Looks at a sweep now and then for what the user should hear of."""
+
+import html
+import math
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+
+import psutil
+
+from tune_headroom._ray.experiment import Experiment
+from tune_headroom._ray.fleet import Fleet, Post
+from tune_headroom._ray.gauges import Gauges
+from tune_headroom._ray.scaling import Scaling
+from tune_headroom.config import HeadroomConfig
+from tune_headroom.core.decisions import Decision
+from tune_headroom.core.events import HostMayCome
+from tune_headroom.core.readings import NodeReading
+from tune_headroom.core.state import Attempt
+from tune_headroom.diagnostics import advice, shipping
+from tune_headroom.diagnostics.caps import on_caps
+from tune_headroom.diagnostics.choices import on_choices
+from tune_headroom.diagnostics.driver_size import Driver
+from tune_headroom.diagnostics.faults import Faults
+from tune_headroom.diagnostics.leaks import on_leak
+from tune_headroom.diagnostics.narrator import Narrator, count
+from tune_headroom.diagnostics.stalls import Stalls
+from tune_headroom.diagnostics.stores import on_store
+from tune_headroom.runtime import Runtime
+from tune_headroom.terminal import plain
+from tune_headroom.units import format_seconds
+
+_LOOK_EVERY_S = 1.0
+_SURVEY_EVERY_S = 5.0
+_SILENT_S = 10.0
+_CAPPED_S = 60.0
+_NO_REPORT_S = 20.0
+_MOST_SHOWN = 3
+
+
+class Watch:
+    def __init__(
+        self,
+        runtime: Runtime,
+        fleet: Fleet,
+        scaling: Scaling,
+        narrator: Narrator,
+        faults: Faults,
+        config: HeadroomConfig,
+        experiment: Experiment,
+    ) -> None:
+        self.status = ""
+        """Lines for Tune's progress output. Empty while nothing waits."""
+        self._runtime = runtime
+        self._ledger = ledger = runtime.ledger
+        self._fleet = fleet
+        self._narrator = narrator
+        self._faults = faults
+        self._experiment = experiment
+        self._driver = Driver(experiment)
+        self._scaling = scaling
+        self._gauges: Gauges | None = None
+        self.stalls = Stalls(
+            ledger,
+            experiment,
+            narrator,
+            self._driver,
+            self._scaling.autoscaler,
+            lambda node: on_store(fleet.posts[node], fleet.system_config, may_block=True),
+            config.wait_timeout,
+        )
+        self._began: float | None = None
+        self._looked_at = self._surveyed_at = self._stores_read_at = -math.inf
+        self._silent: set[str] = set()
+
+    def look(self, now: float) -> None:
+        if self._began is None:
+            if not self._ledger.tickets:
+                return
+            self._began = now
+            self._try(now, self._check_trainable, self._check_param_space, self._check_choices)
+        if now - self._looked_at < _LOOK_EVERY_S:
+            return
+        self._looked_at = now
+        self._try(now, self._scale, self._check_silence, self._check_requests, self._check_driver)
+        self._try(now, self._check_leaks, self.stalls.look, self._describe_waits)
+        if now - self._surveyed_at >= _SURVEY_EVERY_S:
+            self._surveyed_at = now
+            self._try(now, self._publish, self._check_checkpoint, self._check_caps)
+            self._try(now, self._check_stores)
+
+    def _try(self, now: float, *checks: Callable[[float], None]) -> None:
+        for check in checks:
+            with self._faults.contained(check.__qualname__):
+                check(now)
+
+    def _once(self, code: str, message: str | None) -> None:
+        if message:
+            self._narrator.once(code, message)
+
+    def _name(self, trial: str) -> str:
+        return self._narrator.names.get(trial, trial)
+
+    # Before the first trial
+
+    def _check_trainable(self, now: float) -> None:
+        self._once("large-trainable", shipping.on_trainable(self._experiment))
+
+    def _check_param_space(self, now: float) -> None:
+        self._once("large-param-space", shipping.on_param_space(self._experiment))
+
+    def _check_choices(self, now: float) -> None:
+        if searcher := self._experiment.learning_searcher:
+            self._once("long-choice", on_choices(self._experiment.choices(), searcher))
+
+    # As the sweep runs
+
+    def _scale(self, now: float) -> None:
+        self._scaling.tend(now)
+        self._expect_room()
+
+    def _expect_room(self) -> None:
+        """No trial is too large for want of room that a new node or a new driver would have."""
+        room, node = self._scaling.larger_host, self._driver.node
+        if node and (taken := self._driver.room_taken(self._ledger.knowledge.durations.base)):
+            room = max(room, node.host.capacity + taken)
+        self._runtime.handle(HostMayCome(room))
+
+    def _check_silence(self, now: float) -> None:
+        for post in self._fleet.posts.values():
+            waited_for = post.agent is None or now - post.sent_at > _SILENT_S
+            if post.resting or not (waited_for and now - post.heard_at > _SILENT_S):
+                self._silent.discard(post.node)
+            elif post.node not in self._silent:
+                self._silent.add(post.node)
+                self._narrator.note(
+                    "silent-node",
+                    f"no reading from node {post.name} for {format_seconds(now - post.heard_at)}; "
+                    "no trial starts there until its agent answers.",
+                )
+
+    def _check_requests(self, now: float) -> None:
+        for code, message in advice.on_requests(self._ledger):
+            self._narrator.once(code, message)
+
+    def _check_driver(self, now: float) -> None:
+        if message := self._driver.on_memory():
+            self._narrator.note("driver", message)
+
+    def _check_checkpoint(self, now: float) -> None:
+        if message := self._driver.on_checkpoint():
+            self._narrator.note("checkpoint", message)
+
+    def _check_leaks(self, now: float) -> None:
+        for attempt in self._ledger.attempts():
+            self._once("trial-leak", on_leak(attempt, self._name(attempt.ticket.trial)))
+
+    def _check_caps(self, now: float) -> None:
+        # A short sweep has little to gain.
+        if self._began is not None and now - self._began >= _CAPPED_S:
+            message = on_caps(
+                self._ledger,
+                max_concurrent=self._experiment.max_concurrent,
+                to_come=self._experiment.undrawn + len(self._ledger.queue),
+                cpus_used=self._cpus_used,
+            )
+            self._once("cap", message)
+
+    def _cpus_used(self, attempt: Attempt) -> float | None:
+        """Known only on the driver's node, and of a trial that is one process tree."""
+        worker = attempt.node.workers.get(attempt.worker)
+        if attempt.node.id != self._fleet.home or worker is None or not attempt.course.reports:
+            return None
+        if worker.pid is None or self._experiment.request(attempt.ticket.trial).bundles[1:]:
+            return None
+        with suppress(psutil.Error):
+            actor = psutil.Process(worker.pid)
+            tree = [actor, *actor.children(recursive=True)]
+            seconds = sum(sum(process.cpu_times()[:4]) for process in tree)
+            return seconds / max(time.time() - actor.create_time(), 1.0)
+        return None
+
+    def _check_stores(self, now: float) -> None:
+        """A trial that is slow to report may be waiting for its arguments."""
+        if now - self._stores_read_at < _NO_REPORT_S:
+            return
+        for attempt in self._ledger.attempts():
+            if (
+                attempt.admitted
+                and not attempt.course.reports
+                and now - attempt.created_at >= _NO_REPORT_S
+            ):
+                self._stores_read_at = now
+                return self._check_store_of(attempt, "has yet to report")
+
+    def _check_store_of(self, attempt: Attempt, symptom: str) -> None:
+        post = self._fleet.posts.get(attempt.node.id)
+        if post and (store := on_store(post, self._fleet.system_config, may_block=False)):
+            self._once("object-store", f"{self._name(attempt.ticket.trial)} {symptom}. {store}")
+
+    # Tune's own outputs
+
+    def _describe_waits(self, now: float) -> None:
+        ledger = self._ledger
+        lines = [f"Stalled: {self.stalls.reason}"] if self.stalls.reason else []
+        if ledger.blocked and not lines and (waiting := ledger.waiting()):
+            waits = {node.wait.trial: node.wait.reason for node in ledger.blocked if node.wait}
+            lines = [
+                f"Waiting for memory: {self._name(trial)}: {reason}."
+                for trial, reason in list(waits.items())[:_MOST_SHOWN]
+            ]
+            if behind := max(len(waiting) - len(lines), 0):
+                lines[-1] += f" Queued behind: {count(behind, 'trial')}."
+        text = plain("\n".join(lines))
+        self.status = html.escape(text) if text and self._experiment.shows_html else text
+
+    def _publish(self, now: float) -> None:
+        self._gauges = self._gauges or Gauges(self._experiment.experiment)
+        self._gauges.publish(self._ledger)
+
+    # Events
+
+    def read(self, post: Post, reading: NodeReading) -> None:
+        for fault in reading.faults:
+            self._narrator.once(f"fault: {fault}", f"on node {post.name}: {fault}")
+        for worker in reading.workers.values():
+            if worker.greedy and any(worker.peak.get(card) for card in worker.cards or ()):
+                self._narrator.once("greedy", f"trials cannot share a card: {worker.greedy}.")
+        if reading.driver:
+            self._driver.read(self._ledger.nodes[post.node])
+            self._expect_room()
+
+    def decision(self, decision: Decision) -> None:
+        if decision.action == "leak":
+            self._narrator.once(
+                "leak",
+                f"retired the actor of {self._name(decision.trial)}: {decision.reason}. Something "
+                "in the trainable outlives its trial, such as a global cache.",
+            )
+
+    def too_large(self, attempt: Attempt) -> None:
+        self._try(0.0, lambda _: self._check_store_of(attempt, "may have lacked room for this"))
+
+    def sharing(self, variables: Mapping[str, str]) -> None:
+        if variables:
+            settings = " and ".join(f"{name}={value}" for name, value in variables.items())
+            self._narrator.aside(
+                "allocators",
+                f"trials share cards, so they run with {settings}. Otherwise TensorFlow and JAX "
+                "take most of a card up front. Set a variable yourself to override it.",
+            )
+
+    def close(self) -> None:
+        self.status = ""
+        self._try(0.0, lambda _: self._scaling.close())
+        if gauges := self._gauges:
+            self._try(0.0, lambda _: gauges.close())

@@ -1,1 +1,0 @@
-"""The journal, and everything that is said to the user."""

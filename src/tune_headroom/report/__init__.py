@@ -1,0 +1,1 @@
+"""Read-only views of a journal, a machine or a settings file."""

@@ -1,1 +1,0 @@
-"""The way into Ray Tune."""
