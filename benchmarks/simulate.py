@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import click
 
-from benchmarks import scenarios
+from benchmarks import measured, scenarios
 from benchmarks.runs import ResultsFile, Run
 from benchmarks.workloads import WORKLOADS, Workload
 from simulator import FixedCap, Headroom, Oracle, Outcome, Scenario
@@ -53,6 +53,17 @@ GROUPS: dict[str, dict[str, Family]] = {
     },
 }
 FAMILIES = {name: family for group in GROUPS.values() for name, family in group.items()}
+
+
+def _measured(logs: Path | None, pairs: Path | None) -> dict[str, Family]:
+    if logs is None:
+        if pairs is not None:
+            raise click.UsageError("--pairs needs --logs, for the curves.")
+        return {}
+    families: dict[str, Family] = {"logged": partial(measured.logged, logs)}
+    if pairs is not None:
+        families["card-paired"] = partial(measured.paired, logs, pairs)
+    return families
 
 
 class Contest(NamedTuple):
@@ -115,25 +126,38 @@ def calibrate(path: Path) -> None:
             click.echo(f"| {run} | {real:.0f} | {seconds:.0f} | {seconds / real:.2f} |")
 
 
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
 @click.command(help=__doc__)
 @click.argument("names", nargs=-1, type=click.Choice([*GROUPS, *FAMILIES]))
 @click.option("--seeds", default=3, show_default=True, type=click.IntRange(min=1))
 @click.option("--first-seed", default=0, show_default=True)
+@click.option("--logs", type=_FILE, help="Add a family that follows these real memory curves.")
+@click.option("--pairs", type=_FILE, help="Add one on a card, with these measured slowdowns.")
 @click.option(
     "--beside",
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    type=_FILE,
     help="Print simulated beside real times, for each run in this results file.",
 )
-def main(names: tuple[str, ...], seeds: int, first_seed: int, beside: Path | None) -> None:
+def main(
+    names: tuple[str, ...],
+    seeds: int,
+    first_seed: int,
+    logs: Path | None,
+    pairs: Path | None,
+    beside: Path | None,
+) -> None:
     if beside is not None:
         calibrate(beside)
         return
+    asked = (each for group in names or GROUPS for each in GROUPS.get(group, [group]))
+    families = {name: FAMILIES[name] for name in asked} | _measured(logs, pairs)
     click.echo(
         "| Workload | Seconds | x best cap (worst) | x oracle (worst) | Repeated (worst) "
         "| Kills | Lost |\n|---|---|---|---|---|---|---|"
     )
-    for name in (each for asked in names or GROUPS for each in GROUPS.get(asked, [asked])):
-        family = FAMILIES[name]
+    for name, family in families.items():
         click.echo(row(name, [contest(family, first_seed + seed) for seed in range(seeds)]))
 
 

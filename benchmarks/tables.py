@@ -18,6 +18,8 @@ class SpeedTarget(NamedTuple):
 
 def speed_targets(workload: Workload, policy: str) -> list[SpeedTarget]:
     forked = policy == "headroom"
+    if workload.name == "rapid":
+        return [SpeedTarget("stock", 1 / 1.1)]
     if not workload.scarce:
         return [SpeedTarget("stock", 1 / 1.05, aim=1 / 1.02)]
     if workload.pool == "gpu":

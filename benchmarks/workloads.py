@@ -171,6 +171,15 @@ WORKLOADS = {
             scarce=False,
         ),
         Workload(
+            name="rapid",
+            trials=4,
+            space=_MODEL,
+            steps=lambda config: [Step(1e-4, _model_mib(config, 6400))] * 1500,
+            room_mib=8192,
+            cpus=4,
+            scarce=False,
+        ),
+        Workload(
             name="gpu-mixed",
             trials=48,
             space=_MODEL,

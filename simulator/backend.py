@@ -100,7 +100,7 @@ class Headroom(Driver):
         self._links = {
             m.name: _Link(m, scenario, policy, self.clock, self._sync) for m in self.machines
         }
-        self._idle: dict[int, Machine] = {}
+        self._idle: dict[int, tuple[Machine, Actor]] = {}
 
     # The backend
 
@@ -128,8 +128,8 @@ class Headroom(Driver):
     def carry_out(self, decision: Decision) -> None:
         trial, attempt = decision.trial, self.runtime.ledger.attempt(decision.trial)
         if decision.action == "retire":
-            machine = self._idle.pop(decision.worker)
-            machine.stop(machine.actors[decision.worker])
+            machine, actor = self._idle.pop(decision.worker)
+            machine.stop(actor)
         elif decision.action == "decline":
             self._give_up(trial)
         elif decision.action == "withdraw":
@@ -139,9 +139,9 @@ class Headroom(Driver):
             self.runtime.handle(events.Ended(trial, "withdrawn"))
             self._queue(self._jobs[trial])
         elif attempt.reused:
-            machine = self._idle.pop(attempt.worker)
+            machine, actor = self._idle.pop(attempt.worker)
             run = self._attempt(self._jobs[trial], attempt.lease)
-            machine.reset(machine.actors[attempt.worker], run, gate_open=False)
+            machine.reset(actor, run, gate_open=False)
         else:
             card = int(attempt.cards[0].id.rpartition("/")[2]) if attempt.cards else None
             run = self._attempt(self._jobs[trial], attempt.lease)
@@ -215,7 +215,7 @@ class Headroom(Driver):
         self._tell_peaks(actor.attempt, is_report=False)
         runtime.handle(events.Ended(trial, "complete" if complete else "stopped"))
         if self.scenario.reuse and runtime.offer_actor(attempt):
-            self._idle[actor.id] = machine
+            self._idle[actor.id] = (machine, actor)
             machine.idle(actor)
         else:
             machine.stop(actor)

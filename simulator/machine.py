@@ -65,6 +65,9 @@ class Machine:
     def reset(self, actor: Actor, attempt: Attempt, *, gate_open: bool) -> None:
         self.settle()
         actor.attempt, actor.gate_open = attempt, gate_open
+        if actor.state == "gone":
+            self._clock.after(self._lags.message, lambda: self._tell(self, actor, "evicted"))
+            return
         actor.state, actor.left = "resetting", self._lags.reset
         self._changed()
 

@@ -20,8 +20,9 @@ from tune_headroom.node import registry
 assert hook_folder({}, {}) is None
 sys.platform = real_platform
 
+linux_only = ("tune_headroom.forkserver.", "tune_headroom.demo", "tune_headroom._ray.worker")
 for module in pkgutil.walk_packages(tune_headroom.__path__, "tune_headroom."):
-    if not module.name.startswith(("tune_headroom.forkserver.", "tune_headroom.demo", "tune_headroom._ray.worker")):
+    if not module.name.startswith(linux_only):
         __import__(module.name)
 
 from tune_headroom.config.sizes import PoolRule

@@ -116,7 +116,7 @@ class Runtime:
     def fail(
         self, trial: str, error: OutOfMemory | None, *, vanished: bool, text: str = ""
     ) -> Decision | None:
-        """Gives the verdict, after which the attempt is over. None leaves the failure to the user."""
+        """Gives the verdict, which ends the attempt. None leaves the failure to the user."""
         if (attempt := self.ledger.attempt(trial)) is None:
             return None
         node, asked_at = attempt.node, self._backend.now()

@@ -70,7 +70,7 @@ def test_no_other_package_reaches_into_ray():
         assert set(reached_into(path)) <= own, path
 
 
-@pytest.mark.parametrize("path", DOOR.rglob("*.py"), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted(DOOR.rglob("*.py")), ids=lambda path: path.stem)
 def test_the_start_up_check_knows_every_private_name(path):
     own = our_own(path) | {"_memo", "_will_replay", "_slotnames"}
     used = {*imported(path), *(name for name in reached_into(path) if name not in own)}

@@ -1,4 +1,4 @@
-"""The files in format1/ are frozen: users' experiments hold their like. Never write them anew."""
+"""The files in format1/ and format2/ are frozen: users' experiments hold their like. Never write them anew."""
 
 import copy
 import json
@@ -91,6 +91,14 @@ def test_a_memo_of_format_1_loads_and_a_newer_one_is_refused():
     assert (memo.attempt, memo.too_large, memo.record.floors) == (2, {"host": 400}, {"host": 410})
     with pytest.raises(HeadroomError, match="newer tune-headroom"):
         Memo.of(trial_with({**saved, "format": 3}))
+
+
+def test_a_memo_of_format_2_loads_whole():
+    saved = json.loads((FROZEN.with_name("format2") / "memo.json").read_text())
+    trial = trial_with(saved)
+    trial.run_metadata.invalidate_cache = lambda: None
+    Memo.of(trial).save(trial)
+    assert trial.run_metadata.headroom == saved
 
 
 def test_scheduler_state_of_format_1_comes_back_with_the_restored_trials():

@@ -1,12 +1,16 @@
 import pytest
 
-from tune_headroom.probes.visible import Registry, Slice, select
+from tune_headroom.probes.visible import PhysicalCard, Slice, select
 
 A, B, C = (
     f"GPU-{start}-f1f2-790b-68d9-acc6fabb8db8" for start in ("94aa0000", "94bb0000", "c" * 8)
 )
 SMALL, LARGE = (f"MIG-{digit * 8}-f1f2-790b-68d9-acc6fabb8db8" for digit in "12")
-BOARDS = [Registry(A), Registry(B), Registry(C, (Slice(SMALL, 7, 0), Slice(LARGE, 2, 0)))]
+BOARDS = [
+    PhysicalCard(A),
+    PhysicalCard(B),
+    PhysicalCard(C, (Slice(SMALL, 7, 0), Slice(LARGE, 2, 0))),
+]
 
 
 @pytest.mark.parametrize(

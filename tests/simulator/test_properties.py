@@ -8,7 +8,7 @@ from simulator import FixedCap, Hardware, Headroom, Scenario
 from tests.simulator.faulty import checked, scenario
 from tests.simulator.sweeps import ROOM, job
 
-SEEDS = [*range(9), 1915, 3515, 7252]
+SEEDS = [*range(9), 733, 775, 1915, 2143, 3515, 7252]
 
 
 @pytest.mark.parametrize("mishaps", [False, True])

@@ -39,7 +39,9 @@ NEEDED = {
     "ray.tune.experiment.trial": "_get_trainable_kwargs _Location",
     "ray.tune.experiment.trial:Trial": "_default_result_or_future",
     "ray.tune.impl.tuner_internal:TunerInternal": "_tune_config",
-    "ray.tune.logger:CSVLoggerCallback": "_restore_from_remote _setup_trial _trial_csv _trial_files",
+    "ray.tune.logger:CSVLoggerCallback": """
+        _restore_from_remote _setup_trial _trial_csv _trial_files
+    """,
     "ray.tune.registry": "_global_registry _make_key _ParameterRegistry",
     "ray.tune.result": """
         AUTO_RESULT_KEYS DEBUG_METRICS DONE RESULT_DUPLICATE SHOULD_CHECKPOINT TIME_TOTAL_S

@@ -126,7 +126,7 @@ class Guard:
         return self._watches[occupant].grew_at == self._now
 
     def _need(self, occupant: Occupant) -> int:
-        """Others are not held for the margin of a trial that has stopped growing: it could be hours."""
+        """Nobody waits, maybe for hours, on the margin of a trial that has stopped growing."""
         watch, order = self._watches[occupant], occupant.order
         if watch.held or self._now - watch.grew_at < _LATELY_S:
             return max(order.upper - occupant.used, 0)
@@ -240,7 +240,7 @@ class Guard:
                     remedies.append(Remedy("suspend", occupant.lease))
                 watch.mark = occupant.used
             elif need and (pressure.headroom < hold_level or watch.climbs(occupant)):
-                # At its next report it can wait for hours. In mid-step it gains in each moment to run.
+                # At a report it can wait for hours. In mid-step it gains in each moment to run.
                 remedies += self._begin_hold(
                     occupant, f"it is about to grow, and {pressure.describe()}"
                 )

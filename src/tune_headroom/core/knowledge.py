@@ -34,7 +34,7 @@ class Knowledge:
         self.uses_cards_unasked = False
         """Trials use a card without asking Ray for one."""
         self.elsewhere: int | None = None
-        """The most that a trial's bundles have taken on a node not its own, once one has reported."""
+        """The most that a trial's bundles have taken on another node, once one has reported."""
 
     def card_count(self, ticket: Ticket) -> int:
         return ticket.demand.card_count or int(self.uses_cards_unasked)

@@ -103,7 +103,7 @@ class Schedule:
                 profile = Profile.flat(whole, columns=self._columns(need.remaining))
             else:
                 profile = self._profile(pool, need, attempt.course.worked)
-            profile = profile.delayed(self.until_gate(attempt))
+            profile = profile.delayed(self.until_gate(attempt)).holding(self.holding(attempt, pool))
             # Those that the head found running will be gone in the end.
             is_ahead = node.head is None or attempt.lease <= node.head.last_ahead
             timeline.take(profile.ending() if is_ahead else profile)

@@ -65,6 +65,12 @@ class Profile:
         index[-1] = -1
         return Profile(self.usual[index], self.top[index])
 
+    def holding(self, count: int) -> "Profile":
+        """What is held now is no part of the margin, though it be a peak that will pass."""
+        usual = self.usual.copy()
+        usual[0] = max(usual[0], count)
+        return Profile(usual, self.top)
+
     def ending(self) -> "Profile":
         return Profile(self.usual[: COLUMNS - 1], self.top[: COLUMNS - 1])
 

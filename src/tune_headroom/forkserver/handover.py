@@ -1,4 +1,4 @@
-"""A worker that Ray has just launched asks for a fork to take its place, or becomes the fork server.
+"""A newly launched worker asks for a fork to take its place, or becomes the fork server.
 
 It runs before the worker has imported anything, so its own imports are few.
 """

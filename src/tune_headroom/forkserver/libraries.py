@@ -109,7 +109,7 @@ def _is_the_users(name: str) -> bool:
 
 
 def _is_installed(name: str) -> bool:
-    """A checkout of the same name may come first on a trial's path, but not on the fork server's."""
+    """A checkout of the same name may come first on a trial's path, but not on the server's."""
     package = _package(name)
     spec = find_spec(package) if package.isidentifier() else None
     places = [spec.origin or "", *(spec.submodule_search_locations or ())] if spec else []

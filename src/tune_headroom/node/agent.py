@@ -50,7 +50,7 @@ class _Round:
 
 
 class Rounds:
-    """Runs the monitor on this machine, but skips its rounds while nothing moves. Not thread-safe."""
+    """Runs the monitor on this machine, but not while nothing moves. Not thread-safe."""
 
     def __init__(
         self, brief: Brief, node: str, probe: HostProbe, environ: Mapping[str, str], raylet: int

@@ -1,4 +1,4 @@
-"""Gets back the freed pages that the kernel has kept on its lists, which Ray counts against its kill line.
+"""Gets back freed pages that the kernel keeps on its lists, and that Ray counts as used.
 
 By itself the kernel returns a few MiB a second for each CPU. It does the same whenever root reads
 `stat_refresh`, which changes no setting.

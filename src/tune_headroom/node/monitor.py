@@ -1,4 +1,4 @@
-"""A node's loop: look, grant leases and keep guard. A `Platform` does the measuring and signalling."""
+"""A node's loop: look, grant leases and keep guard. A `Platform` measures and signals."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager

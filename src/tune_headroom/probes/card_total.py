@@ -214,9 +214,7 @@ class CardTotal:
     def _release(self, now: float, size: int, leavers: set[Party]) -> dict[_Block, int]:
         for party in leavers:
             party.released_at = now
-        blocks = [block for block in self._blocks if block.owners & leavers]
-        blocks.sort(key=lambda block: (not block.owners <= leavers, block.maybe_outside))
-        return self._take(size, blocks)
+        return self._take(size, [block for block in self._blocks if block.owners & leavers])
 
     def _is_release(self, size: int, leaver: Party) -> bool:
         """Whether `size` is all that `leaver` was charged but for what came later."""
@@ -234,8 +232,6 @@ class CardTotal:
             return []  # A context stays for as long as its process.
         newest = [blocks[: end + 1] for end, freed in enumerate(sums) if _same(size, freed)]
         single = [[block] for block in blocks if _same(size, block.size)]
-        if self._context_size and _same(sums[-1] - size, self._context_size):
-            return blocks
         return next(iter(newest + single), [])
 
     def _emptied_by(self, size: int) -> list[Party]:
@@ -313,9 +309,7 @@ class CardTotal:
             released = party.released_at is not None and now - party.released_at > _RELEASE_GAP
             if released or now - party.left_at > LONGEST_RELEASE:
                 for block in self._blocks_of(party):
-                    if block.owners == {party} and block.maybe_outside:
-                        self._outside_steps.append(block.size)
-                    elif block.owners == {party}:
+                    if block.owners == {party} and not block.maybe_outside:
                         block.owners |= {
                             other
                             for other in parties
@@ -372,8 +366,8 @@ class CardTotal:
 def split(size: int, parties: Iterable[Party]) -> dict[Party, int]:
     """Equal parts that add up to `size`."""
     ordered = sorted(parties, key=lambda party: party.name)
-    part, spare = divmod(size, len(ordered))
-    return {party: part + (index < spare) for index, party in enumerate(ordered)}
+    part, left_over = divmod(size, len(ordered))
+    return {party: part + (index < left_over) for index, party in enumerate(ordered)}
 
 
 def _same(size: int, other: int) -> bool:

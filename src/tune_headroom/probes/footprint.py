@@ -399,7 +399,7 @@ class Footprint:
             own += account.own
             inherited += account.inherited
             largest = max(largest, account.own + account.inherited)
-        # Fair shares miss part of what the first process shares with a fork server outside the family.
+        # Fair shares miss part of what the first process shares with its fork server.
         first = next((account.inherited for account in self._accounts.values()), 0)
         self._shared = max(min(self._shared, inherited), largest - own, first)
         self.total = own + self._shared + self._shmem()

@@ -8,7 +8,7 @@ from typing import Any
 
 import pynvml
 
-from tune_headroom.probes.visible import Registry, Slice, ask_cuda_order, select
+from tune_headroom.probes.visible import PhysicalCard, Slice, ask_cuda_order, select
 
 # A function that the driver lacks raises the second, which is not an NVMLError.
 _ERRORS = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError)
@@ -45,11 +45,11 @@ class CardProbe:
         self._faults_told = 0
         self._devices: dict[str, tuple[Any, str]] = {}
         self._started = False
-        self._boards: list[Registry] = []
+        self._physical: list[PhysicalCard] = []
         try:
             pynvml.nvmlInit()
             self._started = True
-            self._boards = self._in_cuda_order(self._find_boards(), environ)
+            self._physical = self._in_cuda_order(self._find_cards(), environ)
         except _NO_DRIVER:
             pass
         except pynvml.NVMLError_LibRmVersionMismatch:
@@ -59,7 +59,7 @@ class CardProbe:
             )
         except _ERRORS as error:
             self._faults["driver"] = f"GPU memory cannot be read: NVML did not start ({error})."
-        self._visible = select(environ.get("CUDA_VISIBLE_DEVICES"), self._boards)
+        self._visible = select(environ.get("CUDA_VISIBLE_DEVICES"), self._physical)
 
     @property
     def has_cards(self) -> bool:
@@ -86,7 +86,7 @@ class CardProbe:
 
     def resolve(self, cuda_visible_devices: str | None) -> list[str]:
         """The UUIDs of the cards that a process with this value uses, its first card first."""
-        return list(select(cuda_visible_devices, self._boards).values())
+        return list(select(cuda_visible_devices, self._physical).values())
 
     def faults(self) -> list[str]:
         """One message for each fault met since the last call."""
@@ -101,30 +101,30 @@ class CardProbe:
             with suppress(*_ERRORS):
                 pynvml.nvmlShutdown()
 
-    def _find_boards(self) -> list[Registry]:
-        boards = []
+    def _find_cards(self) -> list[PhysicalCard]:
+        cards = []
         for index in range(pynvml.nvmlDeviceGetCount()):
             try:
                 handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-                boards.append(Registry(self._register(handle), self._find_slices(handle)))
+                cards.append(PhysicalCard(self._register(handle), self._find_slices(handle)))
             except pynvml.NVMLError_NoPermission:
                 continue  # Fenced off by a device cgroup, so CUDA does not number it either.
             except _ERRORS as error:
-                boards.append(Registry(f"unreadable-{index}"))  # Later cards keep their numbers.
-                self._note_unreadable(boards[-1].uuid, str(index), error)
-        return boards
+                cards.append(PhysicalCard(f"unreadable-{index}"))  # Later cards keep their numbers.
+                self._note_unreadable(cards[-1].uuid, str(index), error)
+        return cards
 
-    def _find_slices(self, board: Any) -> tuple[Slice, ...]:
+    def _find_slices(self, card: Any) -> tuple[Slice, ...]:
         try:
-            mode, _pending = pynvml.nvmlDeviceGetMigMode(board)
+            mode, _pending = pynvml.nvmlDeviceGetMigMode(card)
         except _UNSUPPORTED:
             return ()
         if mode != pynvml.NVML_DEVICE_MIG_ENABLE:
             return ()
         slices = []
-        for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(board)):
+        for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(card)):
             with suppress(pynvml.NVMLError_NotFound, pynvml.NVMLError_NoPermission):
-                handle = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(board, index)
+                handle = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(card, index)
                 slices.append(
                     Slice(
                         self._register(handle),
@@ -139,20 +139,22 @@ class CardProbe:
         self._devices[uuid] = handle, pynvml.nvmlDeviceGetName(handle)
         return uuid
 
-    def _in_cuda_order(self, boards: list[Registry], environ: Mapping[str, str]) -> list[Registry]:
+    def _in_cuda_order(
+        self, cards: list[PhysicalCard], environ: Mapping[str, str]
+    ) -> list[PhysicalCard]:
         """NVML goes by bus; CUDA by default puts the fastest first, and goes by bus on a tie."""
-        models = {self._devices[board.uuid][1] for board in boards if board.uuid in self._devices}
+        models = {self._devices[card.uuid][1] for card in cards if card.uuid in self._devices}
         if len(models) < 2 or environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID":
-            return boards
+            return cards
         order = ask_cuda_order({**os.environ, **environ, "CUDA_DEVICE_ORDER": "FASTEST_FIRST"})
         if order is None:
             self._faults["order"] = (
                 "This node has different GPU models and CUDA would not say how it numbers them, "
                 "so cards may be mixed up. Set CUDA_DEVICE_ORDER=PCI_BUS_ID before starting Ray."
             )
-            return boards
+            return cards
         rank = {uuid: index for index, uuid in enumerate(order)}
-        return sorted(boards, key=lambda board: rank.get(board.uuid, len(rank)))
+        return sorted(cards, key=lambda card: rank.get(card.uuid, len(rank)))
 
     def _read_card(self, ray_id: str, uuid: str) -> CardReading:
         handle, name = self._devices[uuid]

@@ -31,9 +31,7 @@ class Slice:
 
 
 @dataclass(frozen=True, slots=True)
-class Registry:
-    """A physical card."""
-
+class PhysicalCard:
     uuid: str
     slices: tuple[Slice, ...] = ()
 
@@ -43,14 +41,14 @@ class Registry:
         return self.slices[0].uuid if self.slices else self.uuid
 
 
-def select(cuda_visible_devices: str | None, boards: Sequence[Registry]) -> dict[str, str]:
-    """Map each entry that counts to the UUID it selects. `boards` are in CUDA's order."""
+def select(cuda_visible_devices: str | None, cards: Sequence[PhysicalCard]) -> dict[str, str]:
+    """Map each entry that counts to the UUID it selects. `cards` are in CUDA's order."""
     if cuda_visible_devices is None:
-        return {str(index): board.default_uuid for index, board in enumerate(boards)}
+        return {str(index): card.default_uuid for index, card in enumerate(cards)}
     selected: dict[str, str] = {}
     by_uuid = cuda_visible_devices.startswith(("GPU-", "MIG-"))  # The first entry decides.
     for entry in cuda_visible_devices.split(","):
-        matches = _by_uuid(entry, boards) if by_uuid else _by_index(entry, boards)
+        matches = _by_uuid(entry, cards) if by_uuid else _by_index(entry, cards)
         if len(matches) != 1:
             break
         if matches[0] in selected.values():
@@ -59,22 +57,22 @@ def select(cuda_visible_devices: str | None, boards: Sequence[Registry]) -> dict
     return selected
 
 
-def _by_index(entry: str, boards: Sequence[Registry]) -> list[str]:
+def _by_index(entry: str, cards: Sequence[PhysicalCard]) -> list[str]:
     index = re.match(r"\s*\+?([0-9]+)", entry)
-    return [board.default_uuid for board in boards[int(index[1]) :][:1]] if index else []
+    return [card.default_uuid for card in cards[int(index[1]) :][:1]] if index else []
 
 
-def _by_uuid(entry: str, boards: Sequence[Registry]) -> list[str]:
+def _by_uuid(entry: str, cards: Sequence[PhysicalCard]) -> list[str]:
     if path := re.fullmatch(r"MIG-(GPU-[^/]+)/([0-9]+)/([0-9]+)", entry):
         return [
             part.uuid
-            for board in boards
-            for part in board.slices
-            if _abbreviates(path[1], board.uuid)
+            for card in cards
+            for part in card.slices
+            if _abbreviates(path[1], card.uuid)
             and (part.gpu_instance, part.compute_instance) == (int(path[2]), int(path[3]))
         ]
-    return [board.default_uuid for board in boards if _abbreviates(entry, board.uuid)] + [
-        part.uuid for board in boards for part in board.slices if _abbreviates(entry, part.uuid)
+    return [card.default_uuid for card in cards if _abbreviates(entry, card.uuid)] + [
+        part.uuid for card in cards for part in card.slices if _abbreviates(entry, part.uuid)
     ]
 
 
