@@ -1,4 +1,4 @@
-"""The files in format1/ and format2/ are frozen: users' experiments hold their like. Never write them anew."""
+"""The files in format*/ are frozen: users' experiments hold their like. Never write them anew."""
 
 import copy
 import json
