@@ -25,7 +25,7 @@ def test_a_cluster_grows_from_zero_then_for_memory_and_gives_an_idle_node_back(l
         """The first to start lasts until some node has been taken back."""
         trainables.log(config, "start")
         with trainables.touch(500), open(config["log"]) as log:  # noqa: PTH123
-            deadline = time.monotonic() + (60 if len(log.readlines()) == 1 else 1)
+            deadline = time.monotonic() + (90 if len(log.readlines()) == 1 else 1)
             while time.monotonic() < deadline and all(node["Alive"] for node in ray.nodes()):
                 time.sleep(0.5)
         return {"loss": 1, "gone": sum(not node["Alive"] for node in ray.nodes())}

@@ -57,6 +57,13 @@ def test_the_next_actor_starts_before_its_room_is_free():
     assert max(b - a - 8 - touching for a, b in itertools.pairwise(starts)) < 1
 
 
+def test_a_trial_does_not_stay_at_one_nodes_gate_while_another_node_is_empty():
+    lengths = (1000, 50, 10, 10, 10)
+    trials = [job(f"t{n}", 3000, seconds=s, hinted=True) for n, s in enumerate(lengths)]
+    outcome = run(trials, nodes=[Hardware(ROOM)] * 2).outcome
+    assert outcome.finished[-1] == "t0"
+
+
 def test_a_cold_start_takes_one_trial_to_each_card():
     nodes = [Hardware(ROOM, cards=(ROOM, ROOM))]
     started = run(jobs([200] * 4, pool="gpu"), nodes=nodes, gpus=0.25).outcome.started_at

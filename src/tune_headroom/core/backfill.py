@@ -256,19 +256,20 @@ class Round:
         del idle[actor.worker]
 
     def _clear_the_way(self) -> None:
-        """With nothing running, actors must not keep each other out."""
         node, schedule = self._node, self._schedule
-        if node.admitted or not node.waiting or schedule.releasing:
-            return
-        first, *others = node.waiting
-        if node.idle:
-            return self._retire_one(first.ticket)
-        stuck = any(schedule.need_within(first.ticket, pool) is None for pool in first.pools)
-        for attempt in [first] if stuck else others:
-            held, reason = (
-                schedule.holding(attempt, node.host),
-                "it cannot run yet, and its actor holds memory",
-            )
+        # Back in the queue its trial can go to any node, or have an autoscaler add one.
+        since = self._now - self._policy.patience_s
+        leaving = [a for a in node.waiting if a.course.base and a.course.arrived_at < since]
+        # With nothing running, actors must not keep each other out.
+        if node.waiting and not (leaving or node.admitted or schedule.releasing):
+            first, *others = node.waiting
+            if node.idle:
+                return self._retire_one(first.ticket)
+            stuck = any(schedule.need_within(first.ticket, pool) is None for pool in first.pools)
+            leaving = [first] if stuck else others
+        reason = "it cannot run yet, and its actor holds memory"
+        for attempt in leaving:
+            held = schedule.holding(attempt, node.host)
             self._plan.steps.append(
                 Decision("withdraw", attempt.ticket.trial, reason, held, node.host.id)
             )
