@@ -55,9 +55,10 @@ def test_two_sweeps_share_one_kill_line_and_take_turns_to_the_end(lab, clusters)
         assert driver.wait(120) == 0
     assert "memory" not in {end["outcome"] for each in (lab, other) for end in each.journal("end")}
     starts = [[start["at"] for start in each.events("start")] for each in (lab, other)]
-    # By the time that either has started its last trial, the other has started most of its own.
-    first_to_end = min(map(max, starts))
-    assert all(sum(at <= first_to_end for at in times) > TRIALS / 2 for times in starts)
+    # From when the later one begins until either has started its last trial.
+    since, until = max(map(min, starts)), min(map(max, starts))
+    turns = [sum(since <= at <= until for at in times) for times in starts]
+    assert min(turns) >= max(3, max(turns) / 2)
 
 
 @pytest.mark.usefixtures("cluster")
