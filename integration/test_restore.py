@@ -95,14 +95,27 @@ def test_paused_trials_go_on_waiting_for_their_rung(cluster, lab, kind):
     assert lab.repeated_steps <= 1
 
 
+class KillDriver(tune.Callback):
+    def __init__(self, lab, steps):
+        self.lab, self.steps, self.driver = lab, steps, os.getpid()
+
+    def on_step_end(self, iteration, trials, **info):
+        if os.getpid() == self.driver and len(self.lab.events("step")) >= self.steps:
+            # Tune copies its state to storage in place, and cannot restore from half a copy.
+            trials[0].storage.syncer.wait()
+            os.kill(self.driver, signal.SIGKILL)
+
+
 def doomed_driver(address, folder):
     ray.init(address=address)
-    Lab(Path(folder)).fit(
+    lab = Lab(Path(folder))
+    lab.fit(
         resumable,
         {**RANGE, "steps": 3, "mib": 60, "seconds": 0.3},
         search_alg=MemoryAwareLimiter(optuna(), 4, config=LIMIT),
         num_samples=6,
         reuse_actors=True,
+        run={"callbacks": [KillDriver(lab, steps=11)]},
     )
 
 
@@ -115,8 +128,7 @@ def test_a_killed_driver_with_the_limiter_alone(cluster, lab):
         env={**os.environ, "TUNE_GLOBAL_CHECKPOINT_S": "0"},
     ) as driver:
         try:
-            with when(lambda: len(lab.events("step")) >= 11, driver.kill):
-                driver.wait(60)
+            assert driver.wait(60) == -signal.SIGKILL
         finally:
             driver.kill()
     results = restored(lab).fit()
