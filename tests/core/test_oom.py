@@ -107,7 +107,10 @@ COMPOSED = [
     (error("CatBoostError", Exception, "Out of memory. Requested 64 MB; Free 2 MB"), gpu(64 * MiB)),
     (error("CatBoostError", Exception, "bad allocation"), host()),
     (MemoryError(), host()),
-    (ray_errors.OutOfMemoryError("Task was killed due to the node running low on memory."), host()),
+    (
+        ray_errors.OutOfMemoryError("Task was killed due to the node running low on memory."),
+        OutOfMemory("host", killed=True),
+    ),
 ]
 
 

@@ -4,7 +4,7 @@ import json
 import re
 from dataclasses import asdict
 
-from ray.exceptions import RayActorError
+from ray.exceptions import OutOfMemoryError, RayActorError, RayTaskError
 
 from tune_headroom.core.oom import OutOfMemory, recognise
 
@@ -28,4 +28,7 @@ def memory_failure(error: Exception, *, used_gpu: bool) -> OutOfMemory | None:
 
 def vanished(error: Exception) -> bool:
     """Whether a process died without an error of its own."""
+    if isinstance(error, OutOfMemoryError):
+        # Ray gives it bare for an actor that had not started, and wrapped for a trial's own task.
+        return not isinstance(error, RayTaskError)
     return isinstance(error, RayActorError) and not error.actor_init_failed

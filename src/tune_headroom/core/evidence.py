@@ -73,7 +73,8 @@ def weigh(
     squeezed = pool is not None and (
         pool.crowded or not pool.is_whole(max(pool.recent_room, attempt.course.peak(kind)))
     )
-    refused = fate == "raised" and certain and not attempt.sent_back
+    killed = attempt.sent_back or (error is not None and error.killed)
+    refused = fate == "raised" and certain and not killed
     # A card refuses at its limit, even between two readings. A host kills at its own.
     contended = (shared or squeezed) and bool(asked or kind == "gpu")
     return Shortage(

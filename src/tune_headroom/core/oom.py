@@ -20,6 +20,8 @@ class OutOfMemory:
     """What the message says this process held."""
     certain: bool = True
     """False where the same error has other causes too."""
+    killed: bool = False
+    """Ray's monitor ended a process, which shows by itself that a limit was reached."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +32,7 @@ class _Sign:
     kind: Kind | None
     """None where the error reads the same for both."""
     certain: bool = True
+    killed: bool = False
 
 
 _JAX = "JaxRuntimeError XlaRuntimeError"
@@ -37,7 +40,7 @@ _TENSORFLOW_OOM = r"OOM when allocating|failed to allocate memory|Out of memory"
 
 # The first match counts.
 _SIGNS = (
-    _Sign("ray.exceptions.OutOfMemoryError", "", "host"),
+    _Sign("ray.exceptions.OutOfMemoryError", "", "host", killed=True),
     _Sign("RuntimeError", r"DefaultCPUAllocator: (can't allocate|not enough) memory", "host"),
     _Sign("RuntimeError OutOfMemoryError", r"CUDA out of memory", "gpu"),
     _Sign("RuntimeError AcceleratorError", r"CUDA (driver )?error: out of memory", "gpu"),
@@ -95,6 +98,7 @@ def recognise(error: BaseException, *, used_gpu: bool = False) -> OutOfMemory | 
             _requested(text),
             _held(text),
             sign.certain,
+            sign.killed,
         )
         for classes, text in _unwrap(error, set())
         if (sign := _find_sign(classes, text))

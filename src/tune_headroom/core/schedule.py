@@ -111,7 +111,8 @@ class Schedule:
 
     def _profile(self, pool: Pool, need: Forecast, worked: float = 0.0) -> Profile:
         sizes, columns = self._knowledge.sizes[pool.kind], self._columns(need.remaining)
-        if not sizes.pool_policy.guarded:
+        # Another sweep counts our whole peaks, so what we lent ourselves would be its turn.
+        if not sizes.pool_policy.guarded or pool.reading.other_sweeps or pool.reading.promised:
             return Profile.flat(need.expected, need.upper, columns)
         if need.remaining is None or self._column_s == math.inf:
             return Profile.flat(need.parked or need.expected, need.upper, columns)
