@@ -114,3 +114,9 @@ def test_a_late_spike_is_foreseen_from_earlier_trials():
 def test_a_trial_that_peaks_now_and_then_is_parked_well_below_its_peak():
     need = of_running(taught(), *[1000, *[400] * 9] * 3)
     assert (need.held, need.parked, need.expected) == (400 * MiB, about(460), about(1000))
+
+
+def test_a_silent_trial_on_its_second_plateau_has_less_to_come_than_on_its_first():
+    first = of_running(taught(), 50, 50, 50, 50, 50, reports=False)
+    second = of_running(taught(), 20, 50, 50, 50, 50, reports=False)
+    assert (first.expected, second.expected) == (about(16 * 50), about(4 * 50))

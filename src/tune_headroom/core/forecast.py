@@ -10,10 +10,8 @@ from tune_headroom.core.knowledge import Knowledge, Lesson
 from tune_headroom.core.pool import Pool
 from tune_headroom.core.readings import Kind
 from tune_headroom.core.state import Attempt, Forecast, Ticket
-from tune_headroom.estimate.growth import STAGES, Trace
+from tune_headroom.estimate.growth import SHORTEST_PLATEAU_S, STAGES, Trace
 from tune_headroom.units import MiB
-
-_SHORTEST_PLATEAU_S = 0.5
 
 
 class _Projection(NamedTuple):
@@ -75,7 +73,8 @@ def _with_own_course(
             upper = max(upper, trace.scaled(policy.overrun))
     elif has_shown_a_size(attempt, kind, knowledge):
         share = sizes.pool_policy.cold_share if guarded else policy.early_share
-        factor = max(policy.startup_growth / max(attempt.course.reports, 1), policy.unseen_growth)
+        shown = attempt.course.reports or (1 + trace.plateaus) ** 2
+        factor = max(policy.startup_growth / shown, policy.unseen_growth)
         expected = min(int(usable * share), trace.scaled(factor))
         expected, upper = (expected if guarded else int(usable * share)), prior.upper
     else:
@@ -92,7 +91,7 @@ def has_shown_a_size(attempt: Attempt, kind: Kind, knowledge: Knowledge) -> bool
     trace, guarded = attempt.course.traces.get(kind), knowledge.sizes[kind].pool_policy.guarded
     if trace is None:
         return False
-    return bool(attempt.course.reports) or (guarded and trace.has_levelled(_SHORTEST_PLATEAU_S))
+    return bool(attempt.course.reports) or (guarded and trace.has_levelled(SHORTEST_PLATEAU_S))
 
 
 def _project(attempt: Attempt, kind: Kind, knowledge: Knowledge) -> _Projection | None:

@@ -36,7 +36,7 @@ class Policy:
     unseen_growth: float = 2.0
     """While no trial has ended, each may yet grow by this factor, as when it first validates."""
     startup_growth: float = 16.0
-    """The same before its first report. While it goes on rising, this is divided by its reports."""
+    """The same at its first plateau or report. Each further one leaves less to come."""
     settled_s: float = 45 * 60.0
     """A trial that has been level for so long has shown its size, though it has not reported."""
     overrun: float = 1.5

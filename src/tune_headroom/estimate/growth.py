@@ -14,6 +14,7 @@ from tune_headroom.units import MiB
 STAGES = 20
 _KEPT_TRIALS = 32
 _KEPT_POINTS = 128
+SHORTEST_PLATEAU_S = 0.5
 _NOISE = 8 * MiB
 _REPORT_LAG_S = 5.0
 """A busy driver may keep a trial from its next step for this long."""
@@ -29,6 +30,8 @@ class Trace:
     """Working seconds at the last rise of its peak that was more than noise."""
     steady_reports: int = 0
     """Reports since that rise."""
+    plateaus: int = 0
+    """Levels at which it stayed a while, and then rose from."""
     at_report: int = 0
     """The peak as of the latest report."""
     by_time: list[tuple[float, int]] = field(default_factory=list)
@@ -87,6 +90,7 @@ class Trace:
         self.peak, self._worked = peak, max(self._worked, worked)
         last = self.by_time[-1][1] if self.by_time else 0
         if peak > last + max(_NOISE, 0.02 * last):
+            self.plateaus += last > self.base + _NOISE and self.has_levelled(SHORTEST_PLATEAU_S)
             self.grew_at, self.steady_reports = worked, 0
             self._at_rise = (self._used_at, self._area)
             self.by_time.append((worked, peak))
