@@ -1,18 +1,14 @@
 """How long trials run, and how long their actors take to start."""
 
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from statistics import median_high
 
 from tune_headroom.core.state import Attempt, Ticket
 from tune_headroom.estimate import LearnedEstimator, Settings
 from tune_headroom.units import MiB
 
 _ALIKE = 1.25
-
-
-def _median(values: Iterable[float]) -> float | None:
-    ordered = sorted(values)
-    return ordered[len(ordered) // 2] if ordered else None
 
 
 class Durations:
@@ -42,8 +38,8 @@ class Durations:
 
     def started(self, seconds: float, base: int) -> None:
         self._starts.append((seconds, base))
-        self.startup = _median(seconds for seconds, _ in self._starts) or self.startup
-        self.base = int(_median(base for _, base in self._starts) or self.base)
+        self.startup = median_high(seconds for seconds, _ in self._starts) or self.startup
+        self.base = median_high(base for _, base in self._starts) or self.base
 
     def prepare(self, tickets: Sequence[Ticket]) -> None:
         if self._alike:
@@ -89,5 +85,5 @@ class Durations:
         if duration:
             self.estimator.observe(trial, duration, exact=True)
             self._durations.append(duration)
-            self.typical = _median(self._durations)
+            self.typical = median_high(self._durations)
             self._alike = max(self._durations) < _ALIKE * min(self._durations)
