@@ -7,6 +7,7 @@ import ray
 
 from integration.fakegpu import FakeCards, cuda
 from integration.fakegpu.card_user import CardUser
+from integration.lab import wait_until
 from tune_headroom.core.oom import recognise
 from tune_headroom.probes.nvml import read_cards
 from tune_headroom.units import GiB, MiB
@@ -46,3 +47,23 @@ def test_a_trial_on_mixed_cards(no_cluster, tmp_path, monkeypatch):
     assert (card.ray_id, card.uuid) == ("0", cards.uuid(1))
     assert card.processes == {pid: GiB + cards.context}
     assert (failure.kind, failure.requested) == ("gpu", 30 * GiB)
+
+
+@pytest.mark.parametrize(("share", "busy"), [(0.2, 40), (0.8, 100)])
+def test_two_users_share_a_cards_compute(tmp_path, share, busy):
+    cards = FakeCards(tmp_path)
+    neighbour, user = CardUser(cards.env), CardUser(cards.env)
+    try:
+        for each in (neighbour, user):
+            each.run("import pynvml, threading, time; from integration.fakegpu import cuda")
+        user.run(f"pynvml.nvmlInit(); card = pynvml.nvmlDeviceGetHandleByIndex(0); share = {share}")
+        utilisation = "pynvml.nvmlDeviceGetUtilizationRates(card).gpu"
+        neighbour.run(f"threading.Thread(target=cuda.work, args=(600, {share})).start()")
+        wait_until(lambda: user.value(utilisation) > 0)
+        user.run("start = time.monotonic(); cuda.work(0.2, share); took = time.monotonic() - start")
+        assert user.value("took") >= 0.2 * max(1, 2 * share)
+        user.run("threading.Thread(target=cuda.work, args=(600, share)).start()")
+        wait_until(lambda: user.value(utilisation) == busy)
+    finally:
+        neighbour.kill()
+        user.kill()

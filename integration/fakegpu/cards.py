@@ -30,7 +30,8 @@ class FakeCards:
     """Cards with `sizes` usable bytes each, for the processes started with `env`.
 
     A process pays `context` bytes on each card it touches. What it holds is released
-    `release_lag` seconds after its death is first noticed.
+    `release_lag` seconds after its death is first noticed. With `pytorch`, the CUDA build of
+    PyTorch that this interpreter has runs on them: see `runtime.c`.
     """
 
     def __init__(
@@ -40,6 +41,7 @@ class FakeCards:
         *,
         context: int = 300 * MiB,
         release_lag: float = 0.0,
+        pytorch: bool = False,
         **switches: bool,
     ) -> None:
         if not 1 <= len(sizes) <= MAX_CARDS:
@@ -47,10 +49,11 @@ class FakeCards:
         self.directory = Path(directory).resolve()
         self.sizes = tuple(sizes)
         self.context = context
+        self._pytorch = pytorch
         self.directory.mkdir(parents=True, exist_ok=True)
-        for name in (library.NVML, "libcuda.so.1"):
+        for name in (library.NVML, library.CUDA):
             (self.directory / name).unlink(missing_ok=True)
-            (self.directory / name).symlink_to(library.build())
+            (self.directory / name).symlink_to(library.build(pytorch))
         for device_file in ("nvidiactl", "nvidia-uvm"):
             (self.directory / device_file).write_bytes(b"\0")
         self._library = library.load(self.directory)
@@ -76,11 +79,12 @@ class FakeCards:
             "FAKEGPU_DIR": str(self.directory),
             **prepended("LD_LIBRARY_PATH", self.directory),
             **prepended("PYTHONPATH", _REPOSITORY),
+            **(prepended("LD_PRELOAD", self.directory / library.CUDA) if self._pytorch else {}),
         }
 
     @property
     def failures(self) -> int:
-        """How many allocations have been refused, on all cards."""
+        """Allocations refused on all cards, also those that PyTorch survived by its retry."""
         return self._library.fake_failures(self._path)
 
     def used(self, card: int = 0) -> int:

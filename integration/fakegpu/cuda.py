@@ -1,8 +1,6 @@
-"""Take memory on a stand-in card, and fail as PyTorch does. No real memory is used."""
+"""Take memory and time on a stand-in card, and fail as PyTorch does. No real memory is used."""
 
 import ctypes
-import functools
-import mmap
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,22 +36,16 @@ class Allocation:
 
 def init() -> None:
     """Start CUDA without making a context, as `torch.cuda.is_available()` does."""
-    _visible_entries()
-    _map("nvidiactl")
-    _open("nvidia-uvm")
+    _library().cuInit(0)
 
 
 def allocate(nbytes: float, device: int = 0) -> Allocation:
     """Allocate on this process's `device`th visible card, making a context there if need be."""
     if nbytes < 0:
         raise ValueError(f"Cannot allocate {nbytes} bytes.")
-    init()
-    entries = _visible_entries()
-    selected = _library().fake_select(entries[device].encode()) if device < len(entries) else 0
-    if not selected:
+    if not _library().fake_device(device):
         raise RuntimeError("No CUDA GPUs are available")
-    _map("nvidia-uvm")
-    result, (capacity, unused, held) = _change(selected, int(nbytes))
+    result, (capacity, unused, held) = _change(device, int(nbytes))
     if result == _NO_CONTEXT:
         raise AcceleratorError("CUDA error: out of memory")
     if result == _NO_ROOM:
@@ -61,10 +53,10 @@ def allocate(nbytes: float, device: int = 0) -> Allocation:
             f"CUDA out of memory. Tried to allocate {_size(nbytes)}. GPU {device} has a total "
             f"capacity of {_size(capacity)} of which {_size(unused)} is free. Including "
             f"non-PyTorch memory, this process has {_size(held)} memory in use. Of the allocated "
-            f"memory {_size(_allocated.get(selected, 0))} is allocated by PyTorch, and 0 bytes is "
+            f"memory {_size(_allocated.get(device, 0))} is allocated by PyTorch, and 0 bytes is "
             "reserved by PyTorch but unallocated."
         )
-    return Allocation(selected, int(nbytes))
+    return Allocation(device, int(nbytes))
 
 
 def free(allocation: Allocation) -> None:
@@ -72,9 +64,22 @@ def free(allocation: Allocation) -> None:
     allocation.nbytes = 0
 
 
+def work(seconds: float, share: float = 1.0, device: int = 0) -> None:
+    """Wait for kernels that take `seconds` on an idle card, and keep `share` of it busy.
+
+    Once the shares of all that are at work on a card add up to more than 1, each takes that many
+    times longer.
+    """
+    if not (0 <= seconds < 3600 and 0 < share <= 1):
+        raise ValueError(f"Cannot work for {seconds} s on a share of {share}.")
+    allocate(0, device)
+    driver = _library()
+    driver.fake_work(driver.fake_device(device), ctypes.c_double(seconds), ctypes.c_double(share))
+
+
 def _change(device: int, nbytes: int) -> tuple[int, list[int]]:
     report = (ctypes.c_uint64 * 3)()
-    result = _library().fake_allocate(device, ctypes.c_int64(nbytes), report)
+    result = _library().fake_take(device, ctypes.c_int64(nbytes), report)
     if not result:
         _allocated[device] = _allocated.get(device, 0) + nbytes
     return result, list(report)
@@ -88,23 +93,6 @@ def _directory() -> Path:
 
 def _library() -> ctypes.CDLL:
     return library.load(_directory())
-
-
-@functools.cache
-def _visible_entries() -> list[str]:
-    """CUDA reads the variable once."""
-    return os.environ.get("CUDA_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7").split(",")
-
-
-# A real CUDA process shows in /proc by the device files that it keeps open and mapped.
-@functools.cache
-def _open(device_file: str) -> int:
-    return os.open(_directory() / device_file, os.O_RDONLY)
-
-
-@functools.cache
-def _map(device_file: str) -> mmap.mmap:
-    return mmap.mmap(_open(device_file), 0, access=mmap.ACCESS_READ)
 
 
 def _size(nbytes: float) -> str:
