@@ -198,6 +198,7 @@ class Sweep:
             peaks: dict[Kind, int] = {"host": figures["host_peak"], "gpu": figures["gpu_peak"]}
             self.runtime.handle(events.Reported(trial, figures.pop("worked_s"), peaks, is_report))
             self.watch.stalls.moved(self.now())
+            figures.pop("cpu_s", None)
             figures["waited_s"] = round(attempt.ticket.waited, 3)
             # Every figure costs each of Tune's loggers time at every report.
             if not _uses_gpu(attempt):
