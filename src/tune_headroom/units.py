@@ -16,9 +16,18 @@ def format_bytes(count: float) -> str:
     return f"{count:.0f} B"
 
 
+def format_apart(first: int, second: int) -> tuple[str, str]:
+    """Two sizes, in a unit fine enough to tell them apart."""
+    texts = format_bytes(first), format_bytes(second)
+    for name, unit in (("MiB", MiB), ("KiB", KiB), ("B", 1)):
+        if texts[0] == texts[1] and first != second:
+            texts = f"{first // unit} {name}", f"{second // unit} {name}"
+    return texts
+
+
 def format_seconds(seconds: float) -> str:
     if seconds >= 5400:
         return f"{seconds / 3600:.1f} h"
     if seconds >= 120:
-        return f"{seconds / 60:.0f} min"
+        return f"{seconds / 60:.{int(seconds < 597)}f} min"
     return f"{seconds:.0f} s"
