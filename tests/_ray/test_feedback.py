@@ -4,6 +4,7 @@ import math
 from types import SimpleNamespace
 
 import pytest
+from optuna import Trial
 from ray import tune
 from ray.tune.search import ConcurrencyLimiter, Repeater, SearchGenerator
 from ray.tune.search.optuna import OptunaSearch
@@ -28,7 +29,23 @@ def test_optuna_hears_of_a_constraint_through_wrappers(wrap):
     search, study = study_of(wrap, "ab")
     feedback.tell_too_large(search, "a", [])
     search.on_trial_complete("b", {"loss": 1.0})
-    assert (study.trials[0].state.name, study.trials[0].constraints) == ("PRUNED", {"memory": 1.0})
+    assert study.trials[0].state.name == "PRUNED"
+    if hasattr(Trial, "set_constraint"):
+        assert study.trials[0].constraints == {"memory": 1.0}
+
+
+def test_optuna_turns_away_from_what_was_too_large():
+    optuna = OptunaSearch(SPACE, metric="loss", mode="min", seed=0)
+    search, too_large = SearchGenerator(optuna), []
+    for trial_id in map(str, range(50)):
+        x = optuna.suggest(trial_id)["x"]
+        too_large.append(x > 0.4)
+        if too_large[-1]:
+            feedback.tell_too_large(search, trial_id, [])
+        else:
+            search.on_trial_complete(trial_id, {"loss": abs(x - 0.3)})
+    # A searcher that passed over them would propose more and more, as untried ground.
+    assert sum(too_large[20:]) <= 12
 
 
 def ended_with(loss):

@@ -1,8 +1,14 @@
+import errno
+import os
+import subprocess
+import sys
 import traceback
+from concurrent.futures.process import BrokenProcessPool
 
 import numpy as np
 import pytest
 from ray import exceptions as ray_errors
+from ray.train.v2._internal.exceptions import WorkerHealthCheckFailedError
 
 from tune_headroom.core.oom import OutOfMemory, recognise
 from tune_headroom.units import GiB, MiB
@@ -12,8 +18,8 @@ def error(name, base, text):
     return type(name, (base,), {})(text)
 
 
-def gpu(requested=None, held=None, certain=True):
-    return OutOfMemory("gpu", requested, held, certain)
+def gpu(requested=None, held=None, certain=True, device=None):
+    return OutOfMemory("gpu", requested, held, certain, device=device)
 
 
 def host(requested=None, certain=True):
@@ -27,7 +33,7 @@ TORCH = (
     "by PyTorch but unallocated. If reserved but unallocated memory is large try setting "
     "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True to avoid fragmentation."
 )
-TORCH_FAILURE = gpu(200 * GiB, round(1.51 * GiB))
+TORCH_FAILURE = gpu(200 * GiB, round(1.51 * GiB), device=0)
 
 # As raised on an H200 by PyTorch 2.11, CuPy 14.2 and JAX 0.11.
 CAPTURED = [
@@ -52,7 +58,7 @@ CAPTURED = [
         "RESOURCE_EXHAUSTED: Out of memory while trying to allocate 200.00GiB with allocator "
         "GPU_0_bfc on device 0. [tf-allocator-allocation-error=''] "
         "[executable_name='jit_broadcast_in_dim']",
-        gpu(200 * GiB),
+        gpu(200 * GiB, device=0),
     ),
     (
         "JaxRuntimeError",
@@ -63,14 +69,15 @@ CAPTURED = [
 ]
 
 TENSOR = "OOM when allocating tensor with shape[1024,256] and type {} on /device:{} by allocator {}"
+NCCL = "NCCL error in: NCCLUtils.cpp:77, unhandled cuda error\nLast error:\n"
 COMPOSED = [
-    (RuntimeError(TORCH.replace("1.51 GiB", "17179869184.00 GiB")), gpu(200 * GiB, GiB)),
+    (RuntimeError(TORCH.replace("1.51 GiB", "17179869184.00 GiB")), gpu(200 * GiB, GiB, device=0)),
     (
         RuntimeError(
             "CUDA out of memory. Tried to allocate 20.00 MiB (GPU 0; 8.00 GiB total capacity; "
             "1.50 GiB already allocated; 0 bytes free; 2.00 GiB reserved in total by PyTorch)"
         ),
-        gpu(20 * MiB, 2 * GiB),
+        gpu(20 * MiB, 2 * GiB, device=0),
     ),
     (error("AcceleratorError", RuntimeError, "CUDA error: out of memory\nSearch for"), gpu()),
     (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling"), gpu(certain=False)),
@@ -85,7 +92,7 @@ COMPOSED = [
     (RuntimeError("DataLoader worker (pid 7) is killed by signal: Killed."), host(certain=False)),
     (
         error("ResourceExhaustedError", Exception, TENSOR.format("float", "GPU:0", "GPU_0_bfc")),
-        gpu(MiB),
+        gpu(MiB, device=0),
     ),
     (
         error("ResourceExhaustedError", Exception, TENSOR.format("int64", "CPU:0", "mklcpu")),
@@ -107,6 +114,42 @@ COMPOSED = [
     (error("CatBoostError", Exception, "Out of memory. Requested 64 MB; Free 2 MB"), gpu(64 * MiB)),
     (error("CatBoostError", Exception, "bad allocation"), host()),
     (MemoryError(), host()),
+    (OSError(errno.ENOMEM, os.strerror(errno.ENOMEM)), host()),
+    (RuntimeError("unable to mmap 64 bytes from file <x>: Cannot allocate memory (12)"), host()),
+    (
+        error(
+            "OutOfMemoryError",
+            RuntimeError,
+            "Allocation on device 1 would exceed allowed memory. (out of memory)\n"
+            "Currently allocated     : 6.00 GiB\nRequested               : 3.00 GiB\n"
+            "Device limit            : 8.00 GiB",
+        ),
+        gpu(3 * GiB, 6 * GiB, device=1),
+    ),
+    (error("InternalError", Exception, "Failed copying: Dst tensor is not initialized."), gpu()),
+    (RuntimeError("Triton Error [CUDA]: out of memory"), gpu()),
+    (RuntimeError("Triton Error [HIP]:  Code: 2, Messsage: out of memory"), gpu()),
+    (RuntimeError(TORCH.replace("CUDA", "HIP")), TORCH_FAILURE),
+    (RuntimeError("HIP error: out of memory"), gpu()),
+    (RuntimeError(f"{NCCL}Cuda failure 2 'out of memory'"), gpu()),
+    (RuntimeError(f"{NCCL}Cuda failure 'out of memory'"), gpu()),
+    (RuntimeError(f"{NCCL}Failed to CUDA calloc 10485760 bytes"), gpu(10 * MiB)),
+    (RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR"), gpu(certain=False)),
+    (
+        RuntimeError("GET was unable to find an engine to execute this computation"),
+        gpu(certain=False),
+    ),
+    (RuntimeError("DataLoader worker (pid(s) 7, 8) exited unexpectedly"), host(certain=False)),
+    (
+        error("TerminatedWorkerError", BrokenProcessPool, "of the workers are {SIGKILL(-9)}"),
+        host(certain=False),
+    ),
+    (subprocess.CalledProcessError(-9, "train"), host(certain=False)),
+    (WorkerHealthCheckFailedError("", ray_errors.ActorDiedError()), host(certain=False)),
+    (
+        WorkerHealthCheckFailedError("", ray_errors.OutOfMemoryError("running low on memory")),
+        OutOfMemory("host", killed=True),
+    ),
     (
         ray_errors.OutOfMemoryError("Task was killed due to the node running low on memory."),
         OutOfMemory("host", killed=True),
@@ -151,6 +194,11 @@ def test_an_error_that_names_no_device_goes_by_what_the_trial_used():
         error("JaxRuntimeError", RuntimeError, "RESOURCE_EXHAUSTED: Received message too large"),
         error("ResourceExhaustedError", Exception, "events.out; Too many open files"),
         ray_errors.ActorDiedError(),
+        OSError(errno.ENOSPC, "No space left on device"),
+        RuntimeError("Triton Error [CUDA]: invalid argument"),
+        error("OutOfResources", Exception, "out of resource: shared memory, Required: 131072"),
+        RuntimeError(f"{NCCL}Cuda failure 217 'peer access is not supported'"),
+        error("InternalError", Exception, "Blas GEMM launch failed"),
     ],
 )
 def test_other_errors_are_not_memory_failures(raised):
@@ -180,7 +228,7 @@ def test_a_cause_that_did_not_survive_pickling_is_read_from_the_traceback():
     assert recognise(through_ray(raised, ray_errors.RayError("lost"))) == TORCH_FAILURE
 
 
-def test_a_certain_failure_on_one_train_worker_outranks_a_doubtful_one():
+def test_a_certain_failure_on_one_train_worker_outranks_an_uncertain_one():
     group = RuntimeError("Training failed due to worker errors")
     group.worker_failures = {0: RuntimeError("CUBLAS_STATUS_ALLOC_FAILED"), 1: RuntimeError(TORCH)}
     assert recognise(group) == TORCH_FAILURE
@@ -195,3 +243,13 @@ def test_chains_are_followed_unless_the_user_cut_them():
     assert recognise(outer) is None
     outer.__cause__ = RuntimeError(TORCH)
     assert recognise(outer) == TORCH_FAILURE
+
+
+@pytest.mark.parametrize(
+    ("captured", "expected"), [(True, TORCH_FAILURE), (False, gpu(certain=False))]
+)
+def test_a_child_process_is_judged_by_its_output_if_there_is_any(captured, expected):
+    program = f"raise RuntimeError({TORCH!r})".encode()
+    with pytest.raises(subprocess.CalledProcessError) as raised:
+        subprocess.run([sys.executable, "-S"], input=program, check=True, capture_output=captured)
+    assert recognise(through_ray(raised.value), used_gpu=True) == expected

@@ -178,7 +178,9 @@ def test_the_stand_in_enforces_capacity_across_processes(cards, start_user):
         f"try: cuda.allocate({3 * GiB})\n"
         "except RuntimeError as error: failure = recognise(error)"
     )
-    assert second.value("failure") == OutOfMemory("gpu", requested=3 * GiB, held=300 * MiB)
+    assert second.value("failure") == OutOfMemory(
+        "gpu", requested=3 * GiB, held=300 * MiB, device=0
+    )
     first.kill()
     second.run(f"cuda.free(cuda.allocate({3 * GiB}))")
     assert (cards.used(), cards.peak(), cards.failures) == (300 * MiB, 5 * GiB + 600 * MiB, 1)

@@ -26,9 +26,16 @@ def memory_failure(error: Exception, *, used_gpu: bool) -> OutOfMemory | None:
     return recognise(error, used_gpu=used_gpu)
 
 
+def as_death(error: Exception) -> Exception:
+    """Tune does not know the error for an actor that Ray's monitor has killed, and would abort."""
+    if not isinstance(error, OutOfMemoryError) or isinstance(error, RayTaskError):
+        return error
+    death = RayActorError(error_msg=str(error))
+    death.__cause__ = error
+    return death
+
+
 def vanished(error: Exception) -> bool:
     """Whether a process died without an error of its own."""
-    if isinstance(error, OutOfMemoryError):
-        # Ray gives it bare for an actor that had not started, and wrapped for a trial's own task.
-        return not isinstance(error, RayTaskError)
-    return isinstance(error, RayActorError) and not error.actor_init_failed
+    death = as_death(error)
+    return isinstance(death, RayActorError) and not death.actor_init_failed

@@ -26,7 +26,7 @@ NEEDED = {
     "ray._private.state:GlobalState": """
         _connect_and_get_accessor _gen_placement_group_info actor_table
         available_resources_per_node get_system_config job_table""",
-    "ray._private.worker": "_global_node global_worker",
+    "ray._private.worker": "_global_node global_worker print_to_stdstream",
     "ray.train._internal.checkpoint_manager:_CheckpointManager": """
         _checkpoint_results _latest_checkpoint_result""",
     "ray.train._internal.session:_TrainSession": """

@@ -22,6 +22,8 @@ class OutOfMemory:
     """False where the same error has other causes too."""
     killed: bool = False
     """Ray's monitor ended a process, which shows by itself that a limit was reached."""
+    device: int | None = None
+    """The card, as the process that failed numbers them."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,19 +39,32 @@ class _Sign:
 
 _JAX = "JaxRuntimeError XlaRuntimeError"
 _TENSORFLOW_OOM = r"OOM when allocating|failed to allocate memory|Out of memory"
+_NCCL_OOM = r"(Cuda|HIP) failure (\d+ )?'out of memory'|Failed to CUDA (calloc|malloc)"
+_CUDNN = (
+    r"CUDNN_STATUS_(NOT_SUPPORTED|INTERNAL_ERROR)|[Uu]nable to find an engine to execute"
+    r"|Unable to find a valid cuDNN algorithm"
+)
+_CHILD = (
+    "CalledProcessError BrokenProcessPool TerminatedWorkerError ProcessExitedException "
+    "ChildFailedError"
+)
 
 # The first match counts.
 _SIGNS = (
     _Sign("ray.exceptions.OutOfMemoryError", "", "host", killed=True),
     _Sign("RuntimeError", r"DefaultCPUAllocator: (can't allocate|not enough) memory", "host"),
-    _Sign("RuntimeError OutOfMemoryError", r"CUDA out of memory", "gpu"),
-    _Sign("RuntimeError AcceleratorError", r"CUDA (driver )?error: out of memory", "gpu"),
+    _Sign("RuntimeError OutOfMemoryError", r"(CUDA|HIP) out of memory", "gpu"),
+    _Sign("RuntimeError AcceleratorError", r"(CUDA|HIP) (driver )?error: out of memory", "gpu"),
+    _Sign("RuntimeError OutOfMemoryError", r"Allocation on device .*exceed allowed memory", "gpu"),
+    _Sign("RuntimeError", r"Triton Error \[(CUDA|HIP)\]:[^\n]* out of memory", "gpu"),
+    _Sign(f"RuntimeError DistBackendError {_JAX}", _NCCL_OOM, "gpu"),
+    _Sign("InternalError", r"Dst tensor is not initialized", "gpu"),
     _Sign("RuntimeError", r"CUDNN_STATUS_\w*HOST_ALLOCATION_FAILED", "host"),
     _Sign("RuntimeError", r"CUDNN_STATUS_\w*ALLOC(ATION)?_FAILED", "gpu"),
     _Sign("MemoryError OutOfMemoryError", r"Out of memory allocating", "gpu"),
     _Sign(
         "MemoryError RuntimeError CUDARuntimeError CUDADriverError XGBoostError",
-        r"cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY",
+        r"cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY|hipErrorOutOfMemory",
         "gpu",
     ),
     _Sign("ResourceExhaustedError", r"OOM when allocating.* by allocator (GPU|gpu_async)", "gpu"),
@@ -68,18 +83,32 @@ _SIGNS = (
         "host",
     ),
     _Sign("MemoryError _ArrayMemoryError", "", "host"),
+    _Sign("OSError", r"^\[Errno 12\]|^\[WinError (8|1455)\]", "host"),
+    _Sign("RuntimeError", r"unable to mmap .* Cannot allocate memory \(12\)", "host"),
     _Sign("RuntimeError", r"CUBLAS_STATUS_(ALLOC_FAILED|NOT_INITIALIZED)", "gpu", certain=False),
-    _Sign("RuntimeError", r"CUDNN_STATUS_NOT_SUPPORTED", "gpu", certain=False),
-    _Sign("RuntimeError", r"DataLoader worker .* killed by signal: Killed", "host", certain=False),
+    _Sign("RuntimeError", _CUDNN, "gpu", certain=False),
+    _Sign(
+        "RuntimeError",
+        r"DataLoader worker .* (killed by signal: Killed|exited unexpectedly)",
+        "host",
+        certain=False,
+    ),
+    _Sign("WorkerHealthCheckFailedError WorkerCrashedError", "", "host", certain=False),
+    # A shell gives 137 for a command that was killed.
+    _Sign(_CHILD, r"SIGKILL|exit status 137|terminated abruptly", "host", certain=False),
+    _Sign(_CHILD, "", "gpu", certain=False),
 )
 
 _SIZE = r"(\d[\d,]*(?:\.\d+)?(?:e\+\d+)?)\.? ?([KMGTPE]i?B|bytes|B)?"
-_REQUESTED = re.compile(rf"(?:to allocate|memory allocating|Requested(?: memory:)?) {_SIZE}")
+_REQUESTED = re.compile(
+    rf"(?:to allocate|memory allocating|Requested(?: memory:| +:)?|CUDA [cm]alloc) {_SIZE}"
+)
+_DEVICE = re.compile(r"(?:\. GPU |\(GPU |on device |allocator GPU_)(\d+)")
 _HELD = (
     re.compile(rf"this process has {_SIZE} memory in use"),
     re.compile(rf"{_SIZE} (?:is allocated by PyTorch|is reserved by PyTorch but unallocated)"),
     re.compile(rf"{_SIZE} reserved in total by PyTorch"),
-    re.compile(rf"allocated so far: {_SIZE}"),
+    re.compile(rf"(?:allocated so far|Currently allocated +): {_SIZE}"),
 )
 _TENSOR = re.compile(r"tensor with shape ?\[([\d,]+)\] and type ([a-z]+)(\d*)")
 _TYPE_BITS = {"float": 32, "double": 64, "half": 16, "bool": 8}
@@ -99,6 +128,7 @@ def recognise(error: BaseException, *, used_gpu: bool = False) -> OutOfMemory | 
             _held(text),
             sign.certain,
             sign.killed,
+            int(device[1]) if (device := _DEVICE.search(text)) else None,
         )
         for classes, text in _unwrap(error, set())
         if (sign := _find_sign(classes, text))
@@ -131,6 +161,7 @@ def _unwrap(error: object, seen: set[int]) -> Iterator[tuple[set[str], str]]:
     for inner in (
         getattr(error, "cause", None),
         getattr(error, "controller_failure", None),
+        getattr(error, "health_check_failure", None),
         *(failures.values() if isinstance(failures, dict) else ()),
         *(getattr(error, "exceptions", ()) if "BaseExceptionGroup" in classes else ()),
         error.__cause__,
@@ -139,9 +170,19 @@ def _unwrap(error: object, seen: set[int]) -> Iterator[tuple[set[str], str]]:
         yield from _unwrap(inner, seen)
     if from_ray:
         # Pickling drops an error's chain, and the driver may lack its class; the text has both.
-        printed = getattr(error, "traceback_str", None) or _text(error)
-        for name, text in _PRINTED_ERROR.findall(printed):
-            yield {name, name.rpartition(".")[2]}, text
+        yield from _printed(getattr(error, "traceback_str", None) or _text(error))
+    elif "ProcessRaisedException" in classes:
+        yield from _printed(_text(error))
+    elif "CalledProcessError" in classes:
+        for output in (getattr(error, name, None) or "" for name in ("stderr", "output")):
+            yield from _printed(
+                output.decode(errors="replace") if isinstance(output, bytes) else str(output)
+            )
+
+
+def _printed(traceback: str) -> Iterator[tuple[set[str], str]]:
+    for name, text in _PRINTED_ERROR.findall(traceback):
+        yield {name, name.rpartition(".")[2]}, text
 
 
 def _text(error: BaseException) -> str:

@@ -77,7 +77,7 @@ def _pinch(ticket: Ticket, node: Node, pool: Pool, schedule: Schedule) -> _Pinch
     if (need := schedule.need_within(ticket, pool)) is None:
         expected = schedule.need(ticket, pool).expected
         return _Pinch(pool, expected, expected, min(line.unreserved + credit, line.usable))
-    profile = schedule._profile(pool, need)
+    profile = schedule.profile(pool, need)
     columns = len(profile.usual)
     # All trials share one margin, so its own counts towards that of the others.
     others_margin = np.maximum(line.margin[:columns] - (profile.top - profile.usual), 0)

@@ -102,14 +102,14 @@ class Schedule:
                 whole = max(timeline.usable, need.expected)
                 profile = Profile.flat(whole, columns=self._columns(need.remaining))
             else:
-                profile = self._profile(pool, need, attempt.course.worked)
+                profile = self.profile(pool, need, attempt.course.worked)
             profile = profile.delayed(self.until_gate(attempt)).holding(self.holding(attempt, pool))
             # Those that the head found running will be gone in the end.
             is_ahead = node.head is None or attempt.lease <= node.head.last_ahead
             timeline.take(profile.ending() if is_ahead else profile)
         timeline.hold(held)
 
-    def _profile(self, pool: Pool, need: Forecast, worked: float = 0.0) -> Profile:
+    def profile(self, pool: Pool, need: Forecast, worked: float = 0.0) -> Profile:
         sizes, columns = self._knowledge.sizes[pool.kind], self._columns(need.remaining)
         # Another sweep counts our whole peaks, so what we lent ourselves would be its turn.
         if not sizes.pool_policy.guarded or pool.reading.other_sweeps or pool.reading.promised:
@@ -217,7 +217,7 @@ class Schedule:
         needs, profiles, starts, alone = {}, {}, {}, set()
         for pool in (host, *(cards or self._open_cards(ticket) if count else ())):
             if (need := self.need_within(ticket, pool)) is not None:
-                needs[pool], profiles[pool] = need, self._profile(pool, need)
+                needs[pool], profiles[pool] = need, self.profile(pool, need)
                 if ticket.record.failures and need.expected >= self._whole(pool):
                     alone.add(pool)
                     profiles[pool] = Profile.flat(need.expected, columns=len(profiles[pool].usual))

@@ -104,7 +104,8 @@ class Host:
                 holders.append(holder)
         for entry in others:
             if held := entry.held.get("host", 0):
-                holders.append(Holder("another sweep's trials", entry.agent, held, held))
+                name = f"the trials of the sweep {entry.name or entry.sweep}"
+                holders.append(Holder(name, entry.agent, held, held))
         self._holders = tuple(holders)
 
 

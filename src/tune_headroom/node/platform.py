@@ -41,6 +41,8 @@ class Brief:
     enforce: bool = True
     driver: int | None = None
     """The driver's pid, if it runs on this node."""
+    name: str = ""
+    """The experiment's."""
 
 
 class RealPlatform:
@@ -168,6 +170,7 @@ class RealPlatform:
             wanted={_resource(pool): count for pool, count in self._orders.wanted.items()},
             pids=sorted(self._workers.trees.all_pids()),
             granted_at=self._granted_at,
+            name=self._brief.name,
         )
         self._registry.post(self._entry)
 

@@ -32,6 +32,7 @@ class Entry:
     granted_at: float = 0.0
     agent: int = field(default_factory=os.getpid)
     format: int = FORMAT
+    name: str = ""
 
     def owed_before(self, other: "Entry", resource: str) -> int:
         """What `other` must leave for this sweep's next trial: the poorer sweep goes first."""

@@ -10,14 +10,15 @@ import pynvml
 
 from tune_headroom.probes.visible import PhysicalCard, Slice, ask_cuda_order, select
 
-# A function that the driver lacks raises the second, which is not an NVMLError.
-_ERRORS = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError)
+# For a function that the driver lacks. It is no NVMLError, and older bindings do not have it.
+_MISMATCH = getattr(pynvml, "NVMLLibraryMismatchError", pynvml.NVMLError_FunctionNotFound)
+_ERRORS = (pynvml.NVMLError, _MISMATCH)
 _NO_DRIVER = (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded)
 _UNSUPPORTED = (
     pynvml.NVMLError_NotSupported,
     pynvml.NVMLError_NoPermission,
     pynvml.NVMLError_FunctionNotFound,
-    pynvml.NVMLLibraryMismatchError,
+    _MISMATCH,
 )
 _READ_ATTEMPTS = 3
 

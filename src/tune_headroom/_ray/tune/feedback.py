@@ -17,9 +17,11 @@ def tell_too_large(search: Any, trial_id: str, trials: Iterable[Trial]) -> None:
     if trial_id in vars(search).get("closed", ()):
         return
     if is_a(searcher, "OptunaSearch"):
-        # Its samplers learn from a constraint on a pruned trial.
+        # Its samplers learn from a constraint on a pruned trial. Before 5.1 a trial cannot be
+        # given one, and TPE ranks a pruned trial below all that were completed.
         if own_id not in searcher._completed_trials:
-            searcher._ot_trials[own_id].set_constraint("memory", 1.0)
+            if set_constraint := getattr(searcher._ot_trials[own_id], "set_constraint", None):
+                set_constraint("memory", 1.0)
             if any(isinstance(wrapper, Repeater) for wrapper in wrappers):
                 searcher.on_trial_complete(own_id)
         search.on_trial_complete(trial_id)

@@ -24,11 +24,12 @@ from tune_headroom._ray.tune import unwinding
 from tune_headroom.core.oom import recognise
 from tune_headroom.faults import describe
 from tune_headroom.forkserver.folders import sweep_directory
+from tune_headroom.probes.cpu_clock import CpuClock
 from tune_headroom.trial.gate import Gatekeeper
 from tune_headroom.trial.slot import slot_path
 
 RESULT_KEY = "headroom"
-_SPARE_KEY = "tune_headroom"
+_SECOND_KEY = "tune_headroom"
 SAVE_ME = "headroom_wants_checkpoint"
 UNGUARDED = "headroom_unguarded"
 
@@ -38,7 +39,9 @@ def figures_key(result: Mapping[str, Any]) -> str:
     found = result.get(RESULT_KEY)
     is_ours = isinstance(found, dict) and "attempt" in found
     return (
-        _SPARE_KEY if _SPARE_KEY in result or (RESULT_KEY in result and not is_ours) else RESULT_KEY
+        _SECOND_KEY
+        if _SECOND_KEY in result or (RESULT_KEY in result and not is_ours)
+        else RESULT_KEY
     )
 
 
@@ -97,6 +100,7 @@ class _Attempt:
         self._own_peak = 0
         if keeper is not None:
             keeper.begin(ticket.lease, wait=ticket.enforce)
+        self._cpu = CpuClock()
 
     @property
     def suspended(self) -> float:
@@ -110,10 +114,11 @@ class _Attempt:
             memory = self._process.memory_info()
             borrowed = self.keeper.slot.borrowed if self.keeper else 0
             self._own_peak = max(self._own_peak, memory.rss - memory.shared - borrowed)
-        host, gpu, worked = self._own_peak, 0, time.monotonic() - self._began
+        host, gpu, held, worked = self._own_peak, 0, 0.0, time.monotonic() - self._began
         if self.keeper is not None:
             slot = self.keeper.slot
             worked = slot.worked(time.monotonic())
+            held = slot.gate_seconds + slot.suspended_seconds
             if slot.gate_for == slot.lease and slot.peaks_epoch == slot.epoch:
                 host, gpu = max(host, slot.host_peak), slot.gpu_peak
         return {
@@ -121,6 +126,8 @@ class _Attempt:
             "host_peak": host,
             "gpu_peak": gpu,
             "worked_s": worked,
+            "held_s": round(held, 3),
+            "cpu_s": self._cpu.seconds(),
         }
 
 
@@ -222,7 +229,7 @@ class Gated(Trainable):
             loaded = self._restored and attempt.resumable
             origin = Origin(loaded, TRAINING_ITERATION in result, savable)
             figures["origin"] = asdict(origin)
-        result = {**result, _SPARE_KEY if RESULT_KEY in result else RESULT_KEY: figures}
+        result = {**result, _SECOND_KEY if RESULT_KEY in result else RESULT_KEY: figures}
         if attempt.suspended > suspended and RESULT_DUPLICATE not in result:
             worked = time.time() - began - (attempt.suspended - suspended)
             result.setdefault(TIME_THIS_ITER_S, max(worked, 0.0))
