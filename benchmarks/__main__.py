@@ -15,6 +15,9 @@ from benchmarks.runs import POLICIES, Result, ResultsFile, Run, policies_for
 from benchmarks.summary import summarise
 from benchmarks.tables import results_table, targets_table
 from benchmarks.workloads import WORKLOADS
+from integration.fakegpu.library import has_cuda_pytorch
+
+_RUNNABLE = [name for name, each in WORKLOADS.items() if has_cuda_pytorch() or not each.texts]
 
 
 def _list_option(
@@ -29,7 +32,7 @@ def _list_option(
 
 
 @click.command()
-@_list_option("--workloads", click.Choice(list(WORKLOADS)), WORKLOADS)
+@_list_option("--workloads", click.Choice(list(WORKLOADS)), _RUNNABLE)
 @_list_option("--policies", click.Choice(POLICIES), POLICIES)
 @_list_option("--seeds", click.IntRange(min=0), ("0", "1", "2"))
 @click.option("--trials", type=click.IntRange(min=1), help="Trials a sweep, for a quick check.")
@@ -66,6 +69,11 @@ def main(
     Results go to a JSON Lines file, and the plot beside it. The tables cover every policy that
     the file holds for the chosen workloads and seeds.
     """
+    if not report_only and (unfit := [name for name in workloads if name not in _RUNNABLE]):
+        raise click.BadParameter(
+            f"{unfit[0]} needs a CUDA build of PyTorch: pip install -e '.[bench,torch-cuda]'",
+            param_hint="--workloads",
+        )
     try:
         file = ResultsFile(resume or Path(f"benchmark-{datetime.now():%Y%m%d-%H%M%S}.jsonl"))
     except ValueError as error:
@@ -90,10 +98,16 @@ def _fill(file: ResultsFile, runs: list[Run], keep: Path | None, caps: list[int]
 
     def measure(run: Run, time_limit: float) -> Result:
         result = launcher.measure(run, time_limit)
+        failed = result.failed_allocations
         click.echo(
             f"{run}: {result.ending} at {result.seconds:.1f} s, {result.finished} of {run.trials} "
             f"finished, {result.kills} kills, {result.restarts} restarts, "
-            f"{result.repeated:.1%} repeated, room {result.room_mib:.0f} MiB",
+            f"{result.repeated:.1%} repeated, "
+            + (
+                f"room {result.room_mib:.0f} MiB"
+                if failed is None
+                else f"{failed} failed allocations"
+            ),
             err=True,
         )
         return result

@@ -1,16 +1,15 @@
 """The training of the `xgboost` workload."""
 
-from collections.abc import Generator
-
 import numpy as np
 import xgboost
 
+from benchmarks.trainables import Progress
 from benchmarks.workloads import Config, Workload
 
 _ROWS = 10_000
 
 
-def boost(workload: Workload, config: Config) -> Generator[float]:
+def fit(workload: Workload, config: Config, progress: Progress) -> None:
     rng = np.random.default_rng(0)
     features = rng.standard_normal((_ROWS, config["features"]), dtype=np.float32)
     labels = np.sin(features[:, :20]).sum(axis=1) + rng.standard_normal(_ROWS)
@@ -19,4 +18,4 @@ def boost(workload: Workload, config: Config) -> Generator[float]:
     booster = xgboost.Booster(settings, [data])
     for index in range(len(workload.steps(config))):
         booster.update(data, index)
-        yield float(np.mean((booster.predict(data) - labels) ** 2))
+        progress.report(float(np.mean((booster.predict(data) - labels) ** 2)))

@@ -21,7 +21,8 @@ import psutil
 from benchmarks.run_folder import RunFolder, publish
 from benchmarks.runs import Result, Run
 from benchmarks.tally import tally
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import WORKLOADS, Workload
+from integration.fakegpu import FakeCards
 from tune_headroom.offline import quiet_environment
 from tune_headroom.units import MiB
 
@@ -38,25 +39,30 @@ class Launcher:
         self._keep = keep
 
     def measure(self, run: Run, time_limit: float) -> Result:
-        order = {"run": asdict(run), "ray_footprint": self._ray_footprint}
+        workload = WORKLOADS[run.workload]
+        footprint = self._ray_footprint if workload.pool == "host" else None
+        order = {"run": asdict(run), "ray_footprint": footprint}
         provenance = _provenance()
         with _scratch() as scratch:
             folder = RunFolder(scratch / "run")
             folder.path.mkdir()
             publish(folder.order, order)
+            card = _card(workload, scratch) if workload.pool == "gpu" else None
             try:
-                _run_sweep(run, folder, scratch, time_limit)
+                _run_sweep(folder, scratch, card.env if card else {}, time_limit)
             finally:
                 if self._keep:
                     kept = self._keep / f"{run}_{datetime.now():%Y%m%d-%H%M%S}"
                     shutil.copytree(folder.path, kept)
             outcome = json.loads(folder.outcome.read_text())
             counts = tally(
-                WORKLOADS[run.workload],
+                workload,
                 folder.trial_log.read_text().splitlines(),
                 folder.raylet_log.read_text(),
+                began=folder.started.stat().st_mtime,
                 clean_end=outcome["ending"] == "completed" and outcome["error"] is None,
             )
+            counts["failed_allocations"] = card.failures if card else None
             started = json.loads(folder.started.read_text())
         return Result(run=run, provenance=provenance, **started, **outcome, **counts)
 
@@ -70,16 +76,14 @@ class Launcher:
                 return int(json.loads(answer.read_text())["bytes"])
 
 
-def _run_sweep(run: Run, folder: RunFolder, scratch: Path, time_limit: float) -> None:
-    workload = WORKLOADS[run.workload]
+def _card(workload: Workload, scratch: Path) -> FakeCards:
+    size, context = workload.room_mib * MiB, workload.process_mib * MiB
+    return FakeCards(scratch / "cards", [size], context=context, pytorch=bool(workload.texts))
+
+
+def _run_sweep(folder: RunFolder, scratch: Path, card: dict[str, str], time_limit: float) -> None:
     log = folder.driver_log
     folder.trial_log.touch()
-    card = {}
-    if workload.pool == "gpu":
-        from integration.fakegpu import FakeCards
-
-        size, context = workload.room_mib * MiB, workload.process_mib * MiB
-        card = FakeCards(scratch / "cards", sizes=[size], context=context).env
     with _module("benchmarks.sweep", folder.path, scratch, log, card) as process:
         if not _appears(folder.started, process, log, _START_LIMIT_SECONDS):
             raise LaunchError(f"Ray did not start in {_START_LIMIT_SECONDS} s.")

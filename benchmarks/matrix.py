@@ -64,6 +64,7 @@ def _time_limit(run: Run) -> float:
     """Well over what the safe cap needs: a policy that is slower still has lost already."""
     workload = WORKLOADS[run.workload]
     start = 0.5 if workload.reuse_actors else 2 * START_SECONDS
+    start *= 4 if workload.texts else 1  # PyTorch's imports.
     serial = sum(
         start + sum(step.seconds for step in workload.steps(config))
         for config in workload.configs(run.seed, run.trials)

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,13 @@ from benchmarks.trainables import Training, hold_memory, train
 from benchmarks.workloads import WORKLOADS, Config, LogUniform, Workload
 from tune_headroom.units import MiB
 
+_TRAINING_MODULES = {
+    "xgboost": "boosting",
+    "pytorch": "tagger",
+    "lightning": "tagger_lightning",
+    "trainer": "tagger_trainer",
+}
+
 
 def prepare_tuner(run: Run, *, storage: Path, log: Path) -> dict[str, Any]:
     """Import and patch what the policy needs, and return the arguments of its `Tuner`."""
@@ -24,7 +32,7 @@ def prepare_tuner(run: Run, *, storage: Path, log: Path) -> dict[str, Any]:
         survive_kills()
     return {
         "trainable": tune.with_resources(
-            partial(train, workload_name=workload.name, log=log, steps=_training(workload)),
+            partial(train, workload_name=workload.name, log=log, fit=_training(workload)),
             _resources(run, workload),
         ),
         "param_space": {
@@ -53,10 +61,7 @@ def prepare_tuner(run: Run, *, storage: Path, log: Path) -> dict[str, Any]:
 def _training(workload: Workload) -> Training:
     if workload.trainable == "synthetic":
         return hold_memory
-
-    from benchmarks.boosting import boost
-
-    return boost
+    return import_module(f"benchmarks.{_TRAINING_MODULES[workload.trainable]}").fit
 
 
 def _resources(run: Run, workload: Workload) -> Any:

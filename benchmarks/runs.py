@@ -52,6 +52,10 @@ class Result:
     room_mib: float
     """As measured just before the sweep. Far from the workload's, it means a busy machine."""
     provenance: dict[str, str]
+    failed_allocations: int | None = None
+    """That a card refused, also those that the trial survived."""
+    mean_result_seconds: float | None = None
+    """From the sweep's start to a finished trial's last report."""
 
     @property
     def lost(self) -> int:

@@ -8,6 +8,7 @@ from benchmarks.summary import Cell, Summary, speedup
 from benchmarks.workloads import WORKLOADS, Workload
 
 _MOST_REPEATED = 0.03
+_MOST_REPEATED_WITH_PYTORCH = 0.01
 
 
 class SpeedTarget(NamedTuple):
@@ -22,6 +23,10 @@ def speed_targets(workload: Workload, policy: str) -> list[SpeedTarget]:
         return [SpeedTarget("stock", 1 / 1.1)]
     if not workload.scarce:
         return [SpeedTarget("stock", 1 / 1.05, aim=1 / 1.02)]
+    if workload.name == "saturating":
+        return [SpeedTarget("safe-cap", 0.95, aim=1)]
+    if workload.texts:
+        return [SpeedTarget("best-cap", 1.3 if workload.texts.evaluated else 1.25, aim=2)]
     if workload.pool == "gpu":
         return [SpeedTarget("safe-cap", 2.5), SpeedTarget("best-cap", 1)]
     if workload.name == "mixed":
@@ -31,7 +36,8 @@ def speed_targets(workload: Workload, policy: str) -> list[SpeedTarget]:
 
 def results_table(summary: Summary) -> str:
     header = ("Workload", "Policy", "Seeds", "Seconds", "Range", "Headroom's speed-up")
-    header += ("Finished", "Kills", "Restarts", "Repeated", "Bound")
+    header += ("Mean result", "Finished", "Kills", "Failed allocations")
+    header += ("Restarts", "Repeated", "Bound")
     rows = [
         (
             name,
@@ -40,8 +46,10 @@ def results_table(summary: Summary) -> str:
             _seconds(cell),
             f"{min(result.seconds for result in cell.results):.0f} to {cell.worst('seconds'):.0f}",
             "" if policy == "headroom" else _ratio(speedup(cells, policy)),
+            _if_known(cell, "mean_result_seconds"),
             f"{cell.median('finished'):g} of {cell.results[0].run.trials}",
             f"{cell.median('kills'):g}",
+            _if_known(cell, "failed_allocations"),
             f"{cell.median('restarts'):g}",
             f"{cell.median('repeated'):.1%}",
             "" if cell.worst("lost") else f"{cell.median('bound_seconds'):.0f}",
@@ -76,14 +84,23 @@ def _target_rows(
             ]
             yield (f"speed-up over {rival}", _ratio(ratio) or "no comparison", *verdicts)
     lost, repeated, kills = map(cells[policy].worst, ("lost", "repeated", "kills"))
+    most = _MOST_REPEATED_WITH_PYTORCH if workload.texts else _MOST_REPEATED
     yield "trials lost, worst seed", f"{lost:g}", _verdict("0", not lost), ""
     yield (
         "work repeated, worst seed",
         f"{repeated:.1%}",
-        _verdict(f"under {_MOST_REPEATED:.0%}", repeated < _MOST_REPEATED),
+        _verdict(f"under {most:.0%}", repeated < most),
         "",
     )
     yield "kills, worst seed", f"{kills:g}", "", _verdict("0", not kills)
+    if workload.texts:
+        failed = cells[policy].worst("failed_allocations")
+        yield "failed allocations, worst seed", f"{failed:g}", "", _verdict("0", not failed)
+
+
+def _if_known(cell: Cell, figure: str) -> str:
+    known = all(getattr(result, figure) is not None for result in cell.results)
+    return f"{cell.median(figure):.0f}" if known else ""
 
 
 def _seconds(cell: Cell) -> str:

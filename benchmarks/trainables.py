@@ -3,8 +3,8 @@
 import json
 import mmap
 import time
-from collections.abc import Callable, Generator
-from contextlib import AbstractContextManager, ExitStack, closing
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -15,30 +15,40 @@ from benchmarks.workloads import WORKLOADS, Config, Workload, loss
 
 _SLICE_SECONDS = 0.05
 
-Training = Callable[[Workload, Config], Generator[float]]
-"""Yields the loss after each step."""
+
+class Progress:
+    def __init__(self, log: Path) -> None:
+        self._log, self._trial, self._step = log, tune.get_context().get_trial_id(), 0
+
+    def note(self, event: str, **details: Any) -> None:
+        entry = {"trial": self._trial, "event": event, "time": time.time(), **details}
+        with self._log.open("a") as file:
+            file.write(json.dumps(entry) + "\n")
+
+    def worked(self, seconds: float) -> None:
+        """For steps so long that it matters how far into one a trial was killed."""
+        self.note("work", seconds=seconds)
+
+    def report(self, loss: float) -> None:
+        self.note("step", step=self._step)
+        self._step += 1
+        tune.report({"loss": loss})
 
 
-def train(config: Config, *, workload_name: str, log: Path, steps: Training) -> None:
-    workload = WORKLOADS[workload_name]
-    trial = tune.get_context().get_trial_id()
-
-    def note(event: str, **details: Any) -> None:
-        with log.open("a") as file:
-            file.write(json.dumps({"trial": trial, "event": event, **details}) + "\n")
-
-    note("start", config=config, time=time.time())
-    with closing(steps(workload, config)) as losses:
-        try:
-            for step, value in enumerate(losses):
-                note("step", step=step, time=time.time())
-                tune.report({"loss": value})
-        except Exception as error:
-            note("error", message=str(error), time=time.time())
-            raise
+Training = Callable[[Workload, Config, Progress], None]
 
 
-def hold_memory(workload: Workload, config: Config) -> Generator[float]:
+def train(config: Config, *, workload_name: str, log: Path, fit: Training) -> None:
+    progress = Progress(log)
+    progress.note("start", config=config)
+    try:
+        fit(WORKLOADS[workload_name], config, progress)
+    except Exception as error:
+        progress.note("error", message=str(error))
+        raise
+
+
+def hold_memory(workload: Workload, config: Config, progress: Progress) -> None:
     allocate = _allocator(workload)
     held = 0
     with ExitStack() as blocks:
@@ -48,7 +58,7 @@ def hold_memory(workload: Workload, config: Config) -> Generator[float]:
                 blocks.enter_context(allocate(wanted - held))
                 held = wanted
             _work(step.seconds)
-            yield loss(config, index)
+            progress.report(loss(config, index))
 
 
 def _allocator(workload: Workload) -> Callable[[int], AbstractContextManager[Any]]:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
+from benchmarks.texts import EPOCHS, Texts, epoch_seconds
+
 Config = dict[str, Any]
 
 PROCESS_MIB = 110
@@ -39,7 +41,11 @@ class Workload:
     pool: Literal["host", "gpu"] = "host"
     process_mib: int = PROCESS_MIB
     """What a trial's process takes from the pool by itself."""
-    trainable: Literal["synthetic", "xgboost"] = "synthetic"
+    trainable: Literal["synthetic", "xgboost", "pytorch", "lightning", "trainer"] = "synthetic"
+    texts: Texts | None = None
+    """With these, a CUDA build of PyTorch trains on them, and `steps` only approximates that."""
+    card_share: float = 0.0
+    """How much of a card's compute a trial keeps busy."""
     scarce: bool = True
     config_explains_size: bool = True
     reuse_actors: bool = False
@@ -58,8 +64,9 @@ class Workload:
 
     @property
     def safe_cap(self) -> int:
-        """The most trials at once that cannot overflow, whatever is drawn."""
-        return int(self.room_mib // max(self._peaks_of_space))
+        """The most trials at once that cannot overflow or slow each other, whatever is drawn."""
+        fit = self.room_mib // max(self._peaks_of_space)
+        return int(min(fit, 1 / self.card_share) if self.card_share else fit)
 
     @cached_property
     def _peaks_of_space(self) -> list[float]:
@@ -116,6 +123,41 @@ _XGBOOST_ROUND = {
     (100, 10): Step(0.53, 491),
     (200, 10): Step(1.30, 934),
 }
+
+
+def _tagging(name: str, texts: Texts, space: Config, **options: Any) -> Workload:
+    """A transformer on a card of 12 GiB, a tenth of which each trial asks for."""
+    # For each token, dimension and layer. The others train in mixed precision.
+    activation_bytes = 69 if options["trainable"] == "pytorch" else 44
+
+    def steps(config: Config) -> list[Step]:
+        """The live tensors at their peak, to within 15%. PyTorch's cache comes on top."""
+        dim, layers, length = config["dim"], config["layers"], max(texts.lengths)
+        state = 16 * dim * (12 * dim * layers + 9216 + texts.tags)
+        per_token = activation_bytes * dim * (layers + 0.5) + 12 * texts.tags
+        training = config["batch"] * length * per_token
+        evaluation = 2 * 4 * texts.evaluated * length * texts.tags
+        peaks = [training] * (EPOCHS - 1) + [max(training, evaluation)]
+        return [Step(epoch_seconds(config), (state + peak) / 2**20) for peak in peaks]
+
+    return Workload(
+        name=name,
+        trials=20,
+        space={**space, "lr": LogUniform(1e-5, 1e-3)},
+        steps=steps,
+        texts=texts,
+        room_mib=12288,
+        cpus=10,
+        pool="gpu",
+        process_mib=_CONTEXT_MIB,
+        **{"card_share": 0.1, **options},
+    )
+
+
+_CONTEXT_MIB = 300
+_UNEVEN_TEXTS = Texts(median_length=64, spread=0.7)
+_TAGGER = {"dim": (256, 384, 512), "layers": (2, 3, 4), "batch": (16, 24, 32)}
+_LARGER_TAGGER = {**_TAGGER, "batch": (24, 32, 48)}
 
 WORKLOADS = {
     workload.name: workload
@@ -186,7 +228,19 @@ WORKLOADS = {
             steps=lambda config: [Step(1.2, _model_mib(config, 200))] * 10,
             room_mib=8192,
             pool="gpu",
-            process_mib=300,  # The CUDA context.
+            process_mib=_CONTEXT_MIB,
         ),
+        _tagging("padded", _UNEVEN_TEXTS, _TAGGER, trainable="pytorch"),
+        _tagging(
+            "evaluation",
+            Texts(median_length=192, tags=8192, evaluated=256),
+            _TAGGER,
+            trainable="pytorch",
+        ),
+        _tagging(
+            "saturating", Texts(median_length=64), _TAGGER, trainable="pytorch", card_share=0.25
+        ),
+        _tagging("lightning", _UNEVEN_TEXTS, _LARGER_TAGGER, trainable="lightning"),
+        _tagging("trainer", _UNEVEN_TEXTS, _LARGER_TAGGER, trainable="trainer"),
     )
 }
