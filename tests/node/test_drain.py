@@ -90,3 +90,25 @@ def test_pages_that_cannot_be_drained_are_awaited_for_a_while_only(kernel, hindr
     assert watch(drain, 0.1, GiB + 50 * MiB) == Unreturned(returning=500 * MiB, imminent=0)
     assert watch(drain, 30, GiB + 50 * MiB) == NOTHING
     assert kernel.reads == reads
+
+
+def test_the_hosts_cpus_are_interrupted_only_so_often(kernel):
+    drain = Drain(kernel.root)
+    for tick in range(100):
+        kernel.park(500, 0)
+        watch(drain, tick / 10, GiB + tick % 2 * 500 * MiB)
+    assert 128 < kernel.reads <= 128 + 10 * 16
+
+
+@pytest.mark.parametrize(
+    ("namespace", "drained"),
+    [("pid:[4026531836]", True), ("pid:[4026532999]", False), (None, False)],
+)
+def test_a_container_leaves_the_hosts_cpus_alone(kernel, namespace, drained):
+    (kernel.root / ".dockerenv").touch()
+    if namespace:
+        (kernel.root / "proc/self/ns").mkdir(parents=True)
+        (kernel.root / "proc/self/ns/pid").symlink_to(namespace)
+    kernel.park(500, 0)
+    assert watch(Drain(kernel.root), 0, GiB) == Unreturned(500 * MiB, 500 * MiB * drained)
+    assert bool(kernel.reads) == drained

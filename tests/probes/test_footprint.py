@@ -8,7 +8,7 @@ import pytest
 
 from tests.puppet import about, end, linux_only, spawn_fixture, wait_until  # noqa: F401
 from tune_headroom.probes import footprint
-from tune_headroom.probes.footprint import CpuBudget, Footprint, Surveyor, open_gauge
+from tune_headroom.probes.footprint import Footprint, open_gauge
 from tune_headroom.units import MiB
 
 pytestmark = linux_only
@@ -35,7 +35,7 @@ class Family:
 
     def exact(self):
         self.footprint.update()
-        list(self.footprint.survey())
+        self.footprint.correct(self.footprint.survey())
         return self.cheap()
 
 
@@ -52,7 +52,7 @@ def test_growth_and_release_show_without_a_survey(family, kind):
     assert family.cheap() == about(0)
 
 
-def test_pages_shared_with_a_template_outside_the_family_count_in_full(family):
+def test_pages_shared_with_a_fork_server_outside_the_family_count_in_full(family):
     family.run("libraries = private(64)")
     actor = family.puppet.start("fork(lambda: [fork(lambda: private(16)) for _ in range(2)])")
     family.footprint = Footprint()
@@ -124,11 +124,10 @@ def test_a_sharer_that_dies_in_the_middle_of_a_survey_causes_no_spike(family):
     family.run("data = private(48)")
     family.fork()
     family.fork()
-    steps = family.footprint.survey()
-    next(steps)
+    survey = dict([next(iter(family.footprint.survey().items()))])
     end(family.puppet.process)
     family.footprint.update()
-    list(steps)
+    family.footprint.correct(survey | family.footprint.survey())
     assert family.cheap() == about(48)
 
 
@@ -137,18 +136,27 @@ def test_a_fork_that_shrinks_just_before_its_survey_causes_no_spike(family):
     child = family.fork("signal.signal(signal.SIGUSR1, lambda *_: data.close())")
     child.send_signal(signal.SIGUSR1)
     wait_until(lambda: child.memory_info().rss < 24 * MiB)
-    list(family.footprint.survey())
+    family.footprint.correct(family.footprint.survey())
     assert family.footprint.total - family.idle == about(32)
 
 
 def test_a_fork_in_the_middle_of_a_survey_causes_no_spike(family):
     family.run("data = private(32)")
     family.footprint.update()
-    steps = family.footprint.survey()
-    next(steps)
+    survey = family.footprint.survey()
     family.fork()
-    list(steps)
+    family.footprint.correct(survey)
     assert family.cheap() == about(32)
+
+
+def test_growth_in_the_middle_of_a_survey_stays_charged(family):
+    family.run("data = private(32)")
+    family.fork()
+    survey = family.footprint.survey()
+    family.run("more = private(32)")
+    family.footprint.update()
+    family.footprint.correct(survey)
+    assert family.cheap() == about(64)
 
 
 def test_tmpfs_counts_but_the_object_store_does_not(family):
@@ -189,36 +197,3 @@ def test_windows_is_charged_no_mapped_files(spawn, monkeypatch):
     memory = SimpleNamespace(rss=900 * MiB, private=100 * MiB)
     monkeypatch.setattr(psutil.Process, "memory_info", lambda _: memory)
     assert open_gauge(spawn().pid).anonymous == 100 * MiB
-
-
-@pytest.fixture
-def cpu(monkeypatch):
-    clock = SimpleNamespace(seconds=0.0)
-    monkeypatch.setattr(footprint, "time", SimpleNamespace(thread_time=lambda: clock.seconds))
-    return clock
-
-
-def test_an_overdrawn_budget_is_paid_off_at_its_share(cpu):
-    budget = CpuBudget(share=0.01, burst=0.1)
-    with budget.spending(0, at_most=1):
-        cpu.seconds += 0.3
-    with budget.spending(19, at_most=1):
-        assert not budget.left
-    with budget.spending(21, at_most=1):
-        assert budget.left
-
-
-def test_surveys_take_turns_and_keep_to_their_budget(cpu):
-    class Costly:
-        needs_survey, surveyed_at, surveys = True, -1e9, 0
-
-        def survey(self):
-            cpu.seconds += 0.05
-            yield
-            self.surveys += 1
-
-    footprints, surveyor = [Costly(), Costly()], Surveyor(share=0.01)
-    for tick in range(1000):
-        surveyor.work(footprints, now=tick / 10)
-    assert cpu.seconds == pytest.approx(1.1, abs=0.06)
-    assert all(costly.surveys >= 10 for costly in footprints)

@@ -34,18 +34,18 @@ class Machine:
         (self.root / name).parent.mkdir(parents=True, exist_ok=True)
         (self.root / name).write_text(f"{content}\n")
 
-    def v2(self, name, *, limit="max", high="max", anon=GiB, shmem=0, kills=0):
+    def v2(self, name, *, limit="max", high="max", anon=GiB, shmem=0, kills=0, slab=0):
         """A cgroup that also holds 3 GiB of file cache."""
         base = f"sys/fs/cgroup/{name}/memory"
         self.write(f"{base}.max", limit)
         self.write(f"{base}.high", high)
         self.write(f"{base}.swap.max", 100 * GiB)
-        self.write(f"{base}.current", anon + shmem + 3 * GiB)
+        self.write(f"{base}.current", anon + shmem + slab + 3 * GiB)
         self.write(f"{base}.events", f"oom 50\noom_kill {kills}\noom_group_kill 60")
         self.write(
             f"{base}.stat",
             f"anon {anon}\nfile {shmem + 3 * GiB}\nshmem {shmem}\nanon_thp 7\n"
-            f"inactive_file {GiB}\nactive_file {2 * GiB}",
+            f"inactive_file {GiB}\nactive_file {2 * GiB}\nslab_reclaimable {slab}",
         )
 
     def v1(self, name, *, limit=V1_UNLIMITED, inherited=V1_UNLIMITED, used=GiB, kills=0):
@@ -59,10 +59,10 @@ class Machine:
             f"total_inactive_file {GiB}\ntotal_active_file {2 * GiB}",
         )
 
-    def probe(self, membership, mounts=V2_MOUNT, *, enabled=True, pid=None):
+    def probe(self, membership, mounts=V2_MOUNT, *, enabled=True, pid=None, swap=False):
         self.write(f"proc/{pid or 'self'}/cgroup", membership)
         self.write("proc/self/mountinfo", f"20 1 8:1 / / rw - ext4 /dev/sda1 rw\n{mounts}")
-        return HostProbe(RayMonitor(0.5, enabled=enabled), root=self.root, pid=pid)
+        return HostProbe(RayMonitor(0.5, None, enabled, swap), root=self.root, pid=pid)
 
 
 @pytest.fixture
@@ -93,6 +93,47 @@ def test_in_a_container_cache_is_free_and_tmpfs_is_not(machine):
         Ceiling("Ray's memory monitor (50% of 8.00 GiB)", 4 * GiB, 3 * GiB),
     ]
     assert (probe.total(), probe.oom_kills()) == (8 * GiB, 3)
+
+
+def test_reclaimable_slab_counts_for_ray_but_not_for_the_kernel(machine):
+    machine.v2("", limit=8 * GiB, slab=2 * GiB)
+    kernel, ray = machine.probe("0::/").ceilings()[1:]
+    assert (kernel.used, ray.used) == (GiB, 3 * GiB)
+
+
+def test_swap_moves_rays_line_where_ray_counts_it_and_is_never_room(machine):
+    sizes = {"MemTotal": 64, "MemAvailable": 40, "SwapTotal": 16, "SwapFree": 6}
+    machine.write("proc/meminfo", "\n".join(f"{k}: {gib * 2**20} kB" for k, gib in sizes.items()))
+    assert machine.probe("0::/", mounts="").ceilings() == [PHYSICAL, RAY_ON_HOST]
+    with_swap = Ceiling("Ray's memory monitor (50% of 80.00 GiB)", 40 * GiB, 34 * GiB)
+    assert machine.probe("0::/", mounts="", swap=True).ceilings() == [PHYSICAL, with_swap]
+
+    machine.v2("", limit=8 * GiB)
+    machine.write("sys/fs/cgroup/memory.swap.max", 4 * GiB)
+    machine.write("sys/fs/cgroup/memory.swap.current", 3 * GiB)
+    assert machine.probe("0::/", swap=True).ceilings()[1:] == [
+        Ceiling("cgroup / memory.max", 8 * GiB, GiB),
+        Ceiling("Ray's memory monitor (50% of 12.00 GiB)", 6 * GiB, 4 * GiB),
+    ]
+
+
+def test_swap_under_v1_is_the_difference_of_two_counters(machine):
+    machine.v1("", limit=8 * GiB)
+    machine.write("sys/fs/cgroup/memory/memory.memsw.limit_in_bytes", 12 * GiB)
+    machine.write("sys/fs/cgroup/memory/memory.memsw.usage_in_bytes", 6 * GiB)
+    line = machine.probe("4:memory:/", HYBRID_MOUNTS.format("/"), swap=True).ceilings()[-1]
+    assert (line.limit, line.used) == (6 * GiB, 3 * GiB)
+
+
+def test_only_what_is_under_a_limit_counts_against_it(machine):
+    machine.v2("job7", limit=8 * GiB, shmem=GiB)
+    for pid, path in {1: "/job7/step_batch", 2: "/job8/step_0"}.items():
+        machine.write(f"proc/{pid}/cgroup", f"0::{path}")
+    probe = machine.probe("0::/job7/step_0")
+    physical, job, _ = probe.ceilings()
+    assert [probe.counts_against(job, pid) for pid in (1, 2)] == [True, False]
+    assert probe.counts_against(physical, 2)
+    assert [probe.files_against(limit, 9 * GiB) for limit in (physical, job)] == [9 * GiB, GiB]
 
 
 def test_limits_on_ancestors_count_though_ray_misses_them(machine):

@@ -7,6 +7,7 @@ import pytest
 from tests.puppet import about, end, linux_only, spawn_fixture, wait_until  # noqa: F401
 from tune_headroom.probes import footprint
 from tune_headroom.probes.processes import MARKER_VARIABLE, ProcessTrees, ancestors
+from tune_headroom.units import MiB
 
 pytestmark = linux_only
 
@@ -174,3 +175,21 @@ def test_ancestors(worker):
     assert ancestors(worker.pid) >= {os.getpid(), os.getppid()}
     worker.close()
     assert ancestors(worker.pid) == set()
+
+
+def test_pages_copied_on_write_are_charged_once_room_is_lost_whatever_the_budget(
+    spawn, monkeypatch
+):
+    monkeypatch.setattr("tune_headroom.probes.surveyor._INTERVAL_S", 0)
+    trees, trial = ProcessTrees(), spawn()
+    trees._surveyor._routine.charge(3600)  # As after surveying a huge trial.
+    trial.run("data = private(64)")
+    trial.start("fork()")
+    trees.adopt("t", trial.pid, marker="")
+    before = trees.footprint("t")
+    trees.note_room(0, room=1000 * MiB, free=500 * MiB)
+    trial.run("touch(data)")
+    trees.refresh(1)
+    assert trees.footprint("t") - before == about(0)
+    trees.note_room(2, room=930 * MiB, free=430 * MiB)
+    wait_until(lambda: trees.refresh(3) or trees.footprint("t") - before == about(64))

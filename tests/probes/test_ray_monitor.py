@@ -12,6 +12,14 @@ def test_the_system_config_beats_the_environment():
     assert RayMonitor.from_settings(environ, system_config) == RayMonitor(0.8, 1000, False)
 
 
+def test_swap_is_counted_on_request():
+    environ = {"RAY_count_swap_in_memory_monitor": "1"}
+    assert RayMonitor.from_settings(environ, {}).counts_swap
+    assert not RayMonitor.from_settings(
+        environ, {"count_swap_in_memory_monitor": False}
+    ).counts_swap
+
+
 def test_a_bad_variable_is_named():
     with pytest.raises(ValueError, match="RAY_memory_usage_threshold must be a number, not '90%'"):
         RayMonitor.from_settings({"RAY_memory_usage_threshold": "90%"}, {})

@@ -81,9 +81,16 @@ def _by_node(group: Mapping[str, Any]) -> dict[str, Resources]:
     return {node: dict(resources) for node, resources in held.items()}
 
 
+def _accessor() -> Any:
+    if connect := getattr(state, "_connect_and_get_accessor", None):
+        return connect()
+    state.job_table()  # An older Ray connects as a table is first read.
+    return vars(state)["global_state_accessor"]
+
+
 def other_holdings() -> Iterator[Holding]:
     """Live actors and placement groups. Ray lists what tasks hold only through its dashboard."""
-    accessor = state._connect_and_get_accessor()
+    accessor = _accessor()
     jobs = {job["JobID"]: job for job in state.job_table()}
 
     def of_job(job_id: bytes) -> str:

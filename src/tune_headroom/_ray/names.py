@@ -24,7 +24,7 @@ NEEDED = {
     "ray._private.dict": "flatten_dict unflatten_dict unflatten_list_dict",
     "ray._private.ray_constants": "FUNCTION_SIZE_ERROR_THRESHOLD FUNCTION_SIZE_WARN_THRESHOLD",
     "ray._private.state:GlobalState": """
-        _connect_and_get_accessor _gen_placement_group_info actor_table
+        _gen_placement_group_info actor_table
         available_resources_per_node get_system_config job_table""",
     "ray._private.worker": "_global_node global_worker print_to_stdstream",
     "ray.train._internal.checkpoint_manager:_CheckpointManager": """

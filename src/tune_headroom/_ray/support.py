@@ -12,6 +12,7 @@ import ray
 
 from tune_headroom._ray.names import NEEDED, NEEDED_IF_IMPORTED
 from tune_headroom.errors import UnsupportedRayError
+from tune_headroom.probes.ray_monitor import COUNT_SWAP
 
 SUPPORTED = "ray[tune] 2.50.1 to 2.61"
 
@@ -57,7 +58,9 @@ def ray_forks() -> bool:
 def system_config() -> dict[str, object]:
     from ray._private.state import state
 
-    return dict(state.get_system_config())
+    # An older Ray passes over the variable.
+    knows_swap = hasattr(import_module("ray._common.utils"), "get_cgroup_aware_swap_memory")
+    return {**state.get_system_config(), **({} if knows_swap else {COUNT_SWAP: False})}
 
 
 def searcher_chain(search: Any) -> Iterator[Any]:

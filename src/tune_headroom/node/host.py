@@ -3,8 +3,6 @@
 import math
 import os
 from collections.abc import Collection, Sequence
-from contextlib import suppress
-from pathlib import Path
 
 from tune_headroom.config.sizes import PoolRule
 from tune_headroom.core.holder import Holder
@@ -33,6 +31,7 @@ class Host:
         """By the kernel's own figure, which is the one that Ray kills by."""
         self.machine_is_the_limit = False
         """The nearest limit counts the whole machine's use, and is not the user's own."""
+        self._ceilings: Sequence[Ceiling] = ()
         self._lag = ReleaseLag()
         self._rule = rule
         self._driver = driver
@@ -53,19 +52,21 @@ class Host:
         shared: Collection[int] = (),
         fork_servers: int = 0,
     ) -> PoolReading:
-        ceilings = self.probe.ceilings()
-        tightest = min(ceilings, key=lambda ceiling: ceiling.free)
-        whole_machine = _spans_machine(tightest, ceilings[0])
+        self._ceilings = self.probe.ceilings()
+        tightest = self._tightest
+        whole_machine = tightest.scope is None
         if now - self._scanned_at >= _SCAN_EVERY_S:
             self._scanned_at = now
-            self._scan(now, {*trees.all_pids(), *shared}, others, whole_machine=whole_machine)
+            self._scan(now, {*trees.all_pids(), *shared}, others)
         if self._tmpfs and now - self._counted_at >= _COUNT_FILES_EVERY_S:
             user = None if whole_machine else os.getuid()
-            self._counted_at, self._files = now, tmpfs.file_bytes(self._tmpfs, user)
+            files = tmpfs.file_bytes(self._tmpfs, user)
+            self._counted_at, self._files = now, self.probe.files_against(tightest, files)
         cap = self._cap(fork_servers)
         staying = ours - trees.exiting()
         room = tightest.free + staying
         room += self._lag.update(now, room, staying)
+        trees.note_room(now, room, tightest.free)
         self.headroom = tightest.free if cap is None else min(tightest.free, cap - ours)
         self.machine_is_the_limit = whole_machine and self.headroom == tightest.free
         if cap is not None and cap < room:
@@ -86,35 +87,36 @@ class Host:
             files=self._files,
         )
 
+    @property
+    def _tightest(self) -> Ceiling:
+        return min(self._ceilings, key=lambda ceiling: ceiling.free)
+
+    def is_shared_with(self, sweep: Entry) -> bool:
+        return sweep.is_under(self._tightest.scope)
+
+    def taken_by(self, claims: Sequence[tuple[Entry, int]]) -> int:
+        """What these bytes of other sweeps take from our room. Each counts under its own limits."""
+        return self._tightest.free - min(
+            ceiling.free - sum(count for entry, count in claims if entry.is_under(ceiling.scope))
+            for ceiling in self._ceilings
+        )
+
     def _cap(self, fork_servers: int) -> int | None:
         """The user's limit, less the libraries among the bytes that fork servers hold."""
         limit = self._rule.limit_bytes(self.probe.total())
         libraries = max(fork_servers - _BARE_FORK_SERVER, 0) // _CAP_STEP * _CAP_STEP
         return None if limit is None else max(limit - libraries, limit // 4)
 
-    def _scan(
-        self, now: float, pids: Collection[int], others: Sequence[Entry], *, whole_machine: bool
-    ) -> None:
-        leased = {pid for entry in others for pid in (entry.agent, *entry.pids)}
-        holders = []
+    def _scan(self, now: float, pids: Collection[int], others: Sequence[Entry]) -> None:
+        leased = {pid for e in others if e.is_visible for pid in (e.agent, *e.pids)}
+        holders, tightest = [], self._tightest
         for holder in self._outsiders.scan(now, {*pids, *self._family, *leased}):
             if holder.pid == self._driver:
                 self.driver_bytes = holder.used
-            elif whole_machine or _shares_cgroup(holder.pid):
+            elif holder.pid and self.probe.counts_against(tightest, holder.pid):
                 holders.append(holder)
         for entry in others:
-            if held := entry.held.get("host", 0):
+            if (held := entry.held.get("host", 0)) and self.is_shared_with(entry):
                 name = f"the trials of the sweep {entry.name or entry.sweep}"
-                holders.append(Holder(name, entry.agent, held, held))
+                holders.append(Holder(name, entry.agent if entry.is_visible else None, held, held))
         self._holders = tuple(holders)
-
-
-def _spans_machine(ceiling: Ceiling, physical: Ceiling) -> bool:
-    return ceiling.used == physical.used
-
-
-def _shares_cgroup(pid: int | None) -> bool:
-    """Another job on a shared machine takes nothing from a limit that is ours alone."""
-    with suppress(OSError):
-        return Path(f"/proc/{pid}/cgroup").read_bytes() == Path("/proc/self/cgroup").read_bytes()
-    return False

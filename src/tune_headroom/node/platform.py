@@ -171,18 +171,23 @@ class RealPlatform:
             pids=sorted(self._workers.trees.all_pids()),
             granted_at=self._granted_at,
             name=self._brief.name,
+            scopes=self._host.probe.scopes(),
         )
         self._registry.post(self._entry)
 
     def _with_promises(self, pool: PoolReading, *, owed: bool) -> PoolReading:
         resource = _resource(pool.id)
-        promised = sum(
-            entry.promised.get(resource, 0)
-            + (entry.owed_before(self._entry, resource) if owed else 0)
-            for entry in self._others
-        )
-        held = sum(entry.held.get(resource, 0) for entry in self._others)
-        return replace(pool, promised=promised, other_sweeps=held) if self._others else pool
+        claims = [
+            (e, e.promised.get(resource, 0) + owed * e.owed_before(self._entry, resource))
+            for e in self._others
+        ]
+        if not claims:
+            return pool
+        on_card = pool.kind == "gpu"
+        promised = sum(count for _, count in claims) if on_card else self._host.taken_by(claims)
+        beside = (entry for entry in self._others if on_card or self._host.is_shared_with(entry))
+        held = sum(entry.held.get(resource, 0) for entry in beside)
+        return replace(pool, promised=promised, other_sweeps=held)
 
     # Acting
 

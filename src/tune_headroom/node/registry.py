@@ -13,8 +13,9 @@ import psutil
 from filelock import FileLock
 
 from tune_headroom.forkserver.folders import shared_directory
+from tune_headroom.probes.namespaces import pid_namespace
 
-FORMAT = 1
+FORMAT = 2
 _PATIENCE_S = 0.2
 _STALE_S = 10.0
 _ABANDONED_S = 24 * 3600.0
@@ -33,6 +34,17 @@ class Entry:
     agent: int = field(default_factory=os.getpid)
     format: int = FORMAT
     name: str = ""
+    scopes: list[str] = field(default_factory=list)
+    """The cgroups against whose limits its host memory counts."""
+    namespace: str = field(default_factory=pid_namespace)
+    """Of its process ids. Containers may share /dev/shm and not those."""
+
+    @property
+    def is_visible(self) -> bool:
+        return self.namespace == pid_namespace()
+
+    def is_under(self, scope: str | None) -> bool:
+        return scope is None or scope in self.scopes
 
     def owed_before(self, other: "Entry", resource: str) -> int:
         """What `other` must leave for this sweep's next trial: the poorer sweep goes first."""
@@ -84,9 +96,14 @@ class Registry:
             with suppress(OSError, ValueError, TypeError):
                 if path != self._path:
                     entry = Entry(**json.loads(path.read_text()))
-                    if not psutil.pid_exists(entry.agent):
+                    age = time.time() - path.stat().st_mtime
+                    if (
+                        not psutil.pid_exists(entry.agent)
+                        if entry.is_visible
+                        else age > _ABANDONED_S
+                    ):
                         path.unlink()
-                    elif time.time() - path.stat().st_mtime < _STALE_S:
+                    elif age < _STALE_S:
                         entries.append(entry)
         return entries
 

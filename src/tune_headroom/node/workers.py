@@ -116,7 +116,7 @@ class Workers:
                         path.unlink()
                     elif worker := self._adopt(worker_id, pid):
                         self._unopened.add(worker_id)
-                        worker.borrowed = shared_anonymous(pid)
+                        worker.borrowed = self.trees.footprint(worker.key)
 
     def open_slots(self) -> Iterator[Slot]:
         """By their files alone, for when nothing else can be read."""
@@ -138,9 +138,8 @@ class Workers:
             self._unopened.discard(worker.id)
             if worker.borrowed:
                 # Loading the trainable has made many of those pages its own.
-                # After an earlier agent's look, it may also share pages with forks of its own.
-                most = slot.borrowed or worker.borrowed
-                slot.borrowed = worker.borrowed = min(most, shared_anonymous(slot.pid))
+                # After an earlier agent's look it may be too large to be looked at again.
+                slot.borrowed = worker.borrowed = slot.borrowed or shared_anonymous(slot.pid)
 
     def _is_tagged(self, pid: int) -> bool:
         try:

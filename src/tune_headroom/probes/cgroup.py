@@ -3,7 +3,9 @@
 import os
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from tune_headroom.probes.kernel_files import field, read, read_number
 
@@ -15,6 +17,7 @@ class _Dialect:
     usage: str
     events: str
     cache_fields: tuple[bytes, ...]
+    shmem_field: bytes
 
 
 # tmpfs is in neither of the file lists, so it stays counted as used.
@@ -24,6 +27,7 @@ _V1 = _Dialect(
     usage="memory.usage_in_bytes",
     events="memory.oom_control",
     cache_fields=(b"total_active_file", b"total_inactive_file"),
+    shmem_field=b"total_shmem",
 )
 _V2 = _Dialect(
     hard_limit="memory.max",
@@ -31,7 +35,16 @@ _V2 = _Dialect(
     usage="memory.current",
     events="memory.events",
     cache_fields=(b"active_file", b"inactive_file"),
+    shmem_field=b"shmem",
 )
+
+
+class Use(NamedTuple):
+    """Bytes, without file cache."""
+
+    counted: int
+    slab: int = 0
+    """The part that caches names and inodes. The kernel drops it sooner than kill; Ray does not."""
 
 
 class Cgroup:
@@ -43,6 +56,15 @@ class Cgroup:
         self._dialect = dialect
         self._usage = directory / dialect.usage
         self._stat = directory / "memory.stat"
+
+    @cached_property
+    def identity(self) -> str:
+        """The same in every container that can see it, which its name is not."""
+        try:
+            found = self.directory.stat()
+        except OSError:
+            return str(self.name)
+        return f"{found.st_dev}:{found.st_ino}"
 
     def hard_limit(self) -> int | None:
         return read_number(self.directory / self._dialect.hard_limit)
@@ -57,17 +79,35 @@ class Cgroup:
         """The least limit here or above, even above a container's view. Only v1 tells."""
         return self.stat(b"hierarchical_memory_limit") if self._dialect is _V1 else None
 
-    def used(self) -> int | None:
-        """Bytes that the kernel cannot take back without swapping; None if the cgroup is gone."""
+    def use(self) -> Use | None:
+        """None if the cgroup is gone. Only v2 tells which slab is reclaimable."""
         usage = read_number(self._usage)
         if usage is None:
             return None
-        return max(0, usage - self.stat(*self._dialect.cache_fields))
+        table = read(self._stat)
+        counted = max(0, usage - _sum(table, self._dialect.cache_fields))
+        return Use(counted, min(field(table, b"slab_reclaimable") or 0, counted))
+
+    def shmem(self) -> int:
+        """Files on tmpfs and shared memory."""
+        return self.stat(self._dialect.shmem_field)
+
+    def swap_limit(self) -> int | None:
+        if self._dialect is _V2:
+            return read_number(self.directory / "memory.swap.max")
+        both = read_number(self.directory / "memory.memsw.limit_in_bytes")
+        return None if both is None else max(both - (self.hard_limit() or 0), 0)
+
+    def swapped(self) -> int | None:
+        """None where swap is not accounted."""
+        if self._dialect is _V2:
+            return read_number(self.directory / "memory.swap.current")
+        both = read_number(self.directory / "memory.memsw.usage_in_bytes")
+        return None if both is None else max(both - (read_number(self._usage) or 0), 0)
 
     def stat(self, *names: bytes) -> int:
         """The sum of some fields of memory.stat."""
-        table = read(self._stat)
-        return sum(field(table, name) or 0 for name in names)
+        return _sum(read(self._stat), names)
 
     def oom_kills(self) -> int | None:
         return field(read(self.directory / self._dialect.events), b"oom_kill")
@@ -76,18 +116,38 @@ class Cgroup:
         return Cgroup(self.name.with_name(name), self.directory.with_name(name), self._dialect)
 
 
+def _sum(table: bytes, names: tuple[bytes, ...]) -> int:
+    return sum(field(table, name) or 0 for name in names)
+
+
 class Hierarchy:
     """The memory controller as mounted for this process."""
 
-    def __init__(self, root: Path, pid: int | None) -> None:
-        self._membership = root / "proc" / str(pid or "self") / "cgroup"
+    def __init__(self, root: Path) -> None:
+        self._proc = root / "proc"
         self._mounts = _find_mounts(root)
         self._standard_mount = root / "sys/fs/cgroup"
 
-    def enclosing(self) -> list[Cgroup]:
-        """The process's cgroup and each ancestor that can be seen, innermost first."""
+    def enclosing(self, pid: int | None) -> list[Cgroup]:
+        """A process's cgroup and each ancestor that can be seen, innermost first."""
+        dialect, path = self._membership(pid)
+        mounts = [mount for mount in self._mounts if mount.dialect is dialect]
+        if path is None or not mounts:
+            return []
+        # Without a mount that shows the process, a container's own cgroup is the mount's top.
+        chains = (mount.chain(path) for mount in mounts)
+        return max(chains, key=len) or mounts[-1].chain(mounts[-1].name)
+
+    def is_under(self, pid: int, cgroup: Cgroup, member: int | None) -> bool:
+        """`member` is known to be, though the mount may call the cgroup something else."""
+        _, path = self._membership(pid)
+        if path is None or ".." in path.parts:
+            return False
+        return path.is_relative_to(cgroup.name) or path == self._membership(member)[1]
+
+    def _membership(self, pid: int | None) -> tuple[_Dialect, PurePosixPath | None]:
         paths: dict[_Dialect, PurePosixPath] = {}
-        for line in os.fsdecode(read(self._membership)).splitlines():
+        for line in os.fsdecode(read(self._proc / str(pid or "self") / "cgroup")).splitlines():
             _, controllers, path = line.split(":", 2)
             if not controllers:
                 paths[_V2] = PurePosixPath(path)
@@ -95,12 +155,7 @@ class Hierarchy:
                 paths[_V1] = PurePosixPath(path)
         # A controller is bound to one hierarchy: on a hybrid system, v2 has no memory files.
         dialect = _V1 if _V1 in paths else _V2
-        mounts = [mount for mount in self._mounts if mount.dialect is dialect]
-        if dialect not in paths or not mounts:
-            return []
-        # Without a mount that shows the process, a container's own cgroup is the mount's top.
-        chains = (mount.chain(paths[dialect]) for mount in mounts)
-        return max(chains, key=len) or mounts[-1].chain(mounts[-1].name)
+        return dialect, paths.get(dialect)
 
     def standard_top(self) -> Cgroup:
         """The cgroup at /sys/fs/cgroup, which in a container is the container's."""

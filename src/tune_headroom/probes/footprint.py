@@ -1,19 +1,19 @@
 """How many bytes a family of processes holds, with shared pages counted once.
 
 The kernel offers a cheap figure that repeats shared pages in every fork, and an exact one that
-costs milliseconds per gigabyte. A `Footprint` follows the changes of the first, and a `Surveyor`
-corrects it with the second as a CPU budget allows. Where the cheap figure is ambiguous we take
+costs milliseconds per gigabyte. A `Footprint` follows the changes of the first, and `surveyor`
+corrects it with the second. Where the cheap figure is ambiguous we take
 the lower reading, since a false peak gets a trial evicted.
 """
 
+import copy
 import mmap
 import os
 import re
 import sys
-import time
 import weakref
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -122,6 +122,10 @@ class Exact(NamedTuple):
     shmem_share: int = 0
 
 
+Survey = dict["_Account", tuple["Gauge", Exact]]
+"""Each process's exact reading, with the copy of its gauge that took it."""
+
+
 class Gauge:
     """One process, read through psutil alone."""
 
@@ -155,6 +159,9 @@ class Gauge:
 
     def exact(self) -> Exact | None:
         return Exact(self.anonymous, min(self.anonymous, self.process.memory_full_info().uss))
+
+    def learn_from(self, twin: "Gauge") -> None:
+        """Takes over what a copy found out with its exact reading."""
 
 
 class ProcfsGauge(Gauge):
@@ -237,6 +244,13 @@ class ProcfsGauge(Gauge):
                     backed = sizes[b"Pss_File"] + sizes[b"Pss_Shmem"]
                     return self._split(sizes, sizes[b"Pss_Anon"], backed, shmem_share=0)
         return self._exact_by_mapping()
+
+    def learn_from(self, twin: Gauge) -> None:
+        assert isinstance(twin, ProcfsGauge)
+        self.segments, self._store = twin.segments, twin._store
+        self._mapped_when_listed = twin._mapped_when_listed
+        self._shmem_when_listed = twin._shmem_when_listed
+        self._text = b""  # So that the next update takes in what has changed since.
 
     def _exact_by_mapping(self) -> Exact | None:
         anonymous = []
@@ -351,24 +365,28 @@ class Footprint:
             self._add_up()
         return gone
 
-    def survey(self) -> Iterator[None]:
-        """Take the exact readings, one process a step, and apply them together at the end."""
-        readings = {}
+    def survey(self) -> Survey:
+        """Take the exact readings. It changes nothing, so another thread may do it."""
+        survey: Survey = {}
         for account in list(self._accounts.values()):
+            twin = copy.copy(account.gauge)
             with suppress(*UNREADABLE):
-                if not account.gauge.gone and (reading := account.gauge.exact()):
+                if not twin.gone and (reading := twin.exact()):
                     # Pages being unmapped leave the exact figure first, and are not growth.
-                    anonymous = max(reading.anonymous, account.gauge.anonymous)
-                    readings[account] = reading._replace(anonymous=anonymous)
-            yield
-        if readings:
-            self._apply(readings)
+                    anonymous = max(reading.anonymous, twin.anonymous)
+                    survey[account] = twin, reading._replace(anonymous=anonymous)
+        return survey
 
-    def _apply(self, readings: dict[_Account, Exact]) -> None:
+    def correct(self, survey: Survey) -> None:
+        if not survey:
+            return
         self._shared = self._surveyed_shmem = 0
         for account in self._accounts.values():
+            gauge = account.gauge
+            twin, reading = survey.get(account, (None, None))
+            if twin is not None:
+                gauge.learn_from(twin)
             account.update()
-            gauge, reading = account.gauge, readings.get(account)
             # One that left or shrank meanwhile has passed its share on to those read after it.
             if reading is None or gauge.exiting or gauge.gone:
                 continue
@@ -420,62 +438,3 @@ class Footprint:
             most = max(account.gauge.shmem for account in group)
             estimate += max(0, most - max(account.shmem_when_surveyed for account in group))
         return min(estimate, resident, sum(segments.values()))
-
-
-class CpuBudget:
-    """A share of one core, of which up to `burst` seconds can be saved up."""
-
-    def __init__(self, share: float, burst: float) -> None:
-        self._share = share
-        self._burst = self._balance = burst
-        self._paid_until: float | None = None
-        self._deadline = 0.0
-
-    @contextmanager
-    def spending(self, now: float, at_most: float) -> Iterator[None]:
-        """Charge the block's CPU time. Inside it, `left` says whether to go on."""
-        if self._paid_until is not None:
-            earned = (now - self._paid_until) * self._share
-            self._balance = min(self._burst, self._balance + earned)
-        self._paid_until = now
-        started = time.thread_time()
-        self._deadline = started + min(self._balance, at_most)
-        try:
-            yield
-        finally:
-            self._balance -= time.thread_time() - started
-
-    @property
-    def left(self) -> bool:
-        return time.thread_time() < self._deadline
-
-
-class Surveyor:
-    """Corrects footprints in turn, stopping between processes so that ticks stay short."""
-
-    _INTERVAL = 1.0
-    _SLICE = 0.004
-
-    def __init__(self, share: float) -> None:
-        self._budget = CpuBudget(share, burst=0.1)
-        self._steps: Iterator[None] | None = None
-
-    def work(self, footprints: Iterable[Footprint], now: float) -> None:
-        with self._budget.spending(now, at_most=self._SLICE):
-            if not self._budget.left:
-                return
-            if self._steps is None:
-                due = [
-                    footprint
-                    for footprint in footprints
-                    if now - footprint.surveyed_at >= self._INTERVAL and footprint.needs_survey
-                ]
-                if not due:
-                    return
-                stalest = min(due, key=lambda footprint: footprint.surveyed_at)
-                stalest.surveyed_at = now
-                self._steps = stalest.survey()
-            for _ in self._steps:
-                if not self._budget.left:
-                    return
-            self._steps = None

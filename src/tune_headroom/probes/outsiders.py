@@ -9,14 +9,13 @@ import psutil
 from tune_headroom.core.holder import Holder
 from tune_headroom.probes.footprint import (
     UNREADABLE,
-    CpuBudget,
     Footprint,
     Gauge,
-    Surveyor,
     open_gauge,
     resident_bytes,
 )
 from tune_headroom.probes.processes import ancestors
+from tune_headroom.probes.surveyor import CpuBudget, Surveyor
 from tune_headroom.units import MiB
 
 __all__ = ["Outsiders", "ancestors"]

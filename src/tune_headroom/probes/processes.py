@@ -15,14 +15,17 @@ from tune_headroom.probes.footprint import (
     Footprint,
     Gauge,
     Stat,
-    Surveyor,
     open_gauge,
     read_proc,
     read_stat,
 )
+from tune_headroom.probes.surveyor import Surveyor
+from tune_headroom.units import MiB
 
 MARKER_VARIABLE = "TUNE_HEADROOM_SLOT"
 _SURVEY_SHARE = 0.003
+_HURRIED_SHARE = 0.5
+_LEAST_UNEXPLAINED = 64 * MiB
 
 
 class Effort(NamedTuple):
@@ -117,7 +120,8 @@ class ProcessTrees:
         self._trees: dict[str, _Tree] = {}
         self._claims: dict[int, _Claim] = {}
         self._census = _Census()
-        self._surveyor = Surveyor(_SURVEY_SHARE)
+        self._surveyor = Surveyor(_SURVEY_SHARE, _HURRIED_SHARE)
+        self._most_room = 0
         self._second_look: list[int] = []
 
     def adopt(self, key: str, pid: int, *, marker: str) -> bool:
@@ -181,6 +185,13 @@ class ProcessTrees:
         self._claim(newcomers + self._second_look)
         self._second_look = newcomers
         self._surveyor.work(footprints, now)
+
+    def note_room(self, now: float, room: int, free: int) -> None:
+        """A fork that writes to a shared page takes room, and only a survey shows it."""
+        self._most_room = max(self._most_room, room)
+        if self._most_room - room > max(_LEAST_UNEXPLAINED, free // 16):
+            self._most_room = room
+            self._surveyor.hurry(now)
 
     def footprint(self, key: str) -> int:
         """Anonymous, swapped and shared memory, without mapped files or Ray's object store."""

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from tune_headroom.units import format_bytes
 
+COUNT_SWAP = "count_swap_in_memory_monitor"
+
 
 @dataclass(frozen=True)
 class RayMonitor:
@@ -13,6 +15,7 @@ class RayMonitor:
     threshold: float = 0.95
     min_free_bytes: int | None = None
     enabled: bool = True
+    counts_swap: bool = False
 
     @classmethod
     def from_settings(
@@ -20,10 +23,13 @@ class RayMonitor:
     ) -> "RayMonitor":
         """Read the raylet's environment and Ray's system config, which wins."""
 
+        def text(name: str, default: object) -> str:
+            return str(system_config.get(name, environ.get(f"RAY_{name}", default)))
+
         def setting(name: str, default: float) -> float:
-            value = system_config.get(name, environ.get(f"RAY_{name}", default))
+            value = text(name, default)
             try:
-                return float(str(value))
+                return float(value)
             except ValueError:
                 raise ValueError(f"RAY_{name} must be a number, not {value!r}") from None
 
@@ -32,6 +38,7 @@ class RayMonitor:
             threshold=setting("memory_usage_threshold", cls.threshold),
             min_free_bytes=min_free if min_free >= 0 else None,
             enabled=setting("memory_monitor_refresh_ms", 250) > 0,
+            counts_swap=text(COUNT_SWAP, False).lower() in ("1", "true"),
         )
 
     def kill_line(self, total: int) -> tuple[str, int]:
