@@ -68,7 +68,7 @@ def _slowdowns(pairs: Path) -> dict[tuple[str, str], float]:
     return {(a, b): max(rates[a]["null"] / rates[a][b][0] - 1, 0) for a in models for b in models}
 
 
-def paired(logs: Path, pairs: Path, seed: int) -> tuple[Scenario, bool]:
+def paired(logs: Path, pairs: Path, seed: int, *, hooked: bool) -> tuple[Scenario, bool]:
     """The same on a card, where trials slow each other down as measured pairs of one model did."""
     (scenario, explained), rng, slowdowns = (
         logged(logs, seed, on_card=True),
@@ -79,4 +79,4 @@ def paired(logs: Path, pairs: Path, seed: int) -> tuple[Scenario, bool]:
     network = rng.choice(models).partition(" (")[0]
     sizes = [model for model in models if model.partition(" (")[0] == network]
     jobs = [replace(job, model=rng.choice(sizes)) for job in scenario.jobs]
-    return replace(scenario, jobs=jobs, slowdowns=slowdowns), explained
+    return replace(scenario, jobs=jobs, slowdowns=slowdowns, hooked=hooked), explained

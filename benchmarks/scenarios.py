@@ -18,6 +18,9 @@ _AGENT_AND_FORK_SERVER = 200 * MiB
 HOURS = 4 * 3600
 _CORES_PER_TRIAL = (0.5, 1.0, 2.0)
 """Kept busy by a trial that asks Ray for one: by its loader's workers, say."""
+_CONTEXT = 300 * MiB
+_PARKED_SHARES = (0.2, 0.33, 0.6, 0.9)
+"""Of a step's need. Small transformers keep a third, large models with small batches nearly all."""
 
 
 def under_plugin(scenario: Scenario) -> Scenario:
@@ -129,8 +132,25 @@ def _share_of_largest(law: str, config: Config, rng: random.Random) -> float:
     return float(shares[law] * rng.uniform(0.97, 1.0))
 
 
+def _training(steps: list[Step], parked_share: float, *, validates: bool) -> list[Step]:
+    """It takes optimizer steps, except while it loads and while it validates."""
+    peak = max(step.gpu for step in steps)
+    return [
+        step
+        if not (index or step.reports) or (validates and step.gpu == peak)
+        else step._replace(parked=int(_CONTEXT + (step.gpu - _CONTEXT) * parked_share))
+        for index, step in enumerate(steps)
+    ]
+
+
 def drawn(
-    name: str, seed: int, *, on_card: bool = False, hours: bool = True, shape: Shape | None = None
+    name: str,
+    seed: int,
+    *,
+    on_card: bool = False,
+    hooked: bool = False,
+    hours: bool = True,
+    shape: Shape | None = None,
 ) -> tuple[Scenario, bool]:
     """A random scenario of one shape, and whether its configs explain its sizes."""
     rng, shape = random.Random(f"{name}/{seed}/{on_card}"), shape or SHAPES[name]
@@ -147,11 +167,13 @@ def drawn(
         length = seconds * rng.uniform(0.95, 1.05) * (0.6 + 1.5 * share) ** larger_take_longer
         steps = [
             # A trial that is loading its data has yet to touch the card.
-            Step(time, 256 * MiB, (part > 0.15) * int(300 * MiB + largest * share * part), reports)
+            Step(time, 256 * MiB, (part > 0.15) * int(_CONTEXT + largest * share * part), reports)
             if on_card
             else Step(time, int(largest * share * part), 0, reports)
             for time, part, reports in shape(length, count)
         ]
+        if on_card:
+            steps = _training(steps, _PARKED_SHARES[seed % 4], validates="validating" in name)
         jobs.append(Job(f"t{index}", config, steps, loss(config, 0), cores=cores))
     slots = rng.choice((8, 16, 32))
     hardware = Hardware(room, slots, cores=slots)
@@ -162,6 +184,7 @@ def drawn(
         jobs=jobs,
         nodes=[hardware],
         gpus=0.125 if on_card else 0.0,
+        hooked=hooked,
         reuse=rng.random() < 0.2,
         learning=pruned,
         rungs=(2, 4) if pruned else (),

@@ -16,6 +16,8 @@ from simulator import FixedCap, Headroom, Oracle, Outcome, Scenario
 Family = Callable[[int], tuple[Scenario, bool]]
 """From a seed to a scenario, and whether its configs explain its sizes."""
 
+_CARD_KINDS = {"card": True, "unguarded-card": False}
+
 
 def _explained(make: Callable[[int], Scenario], explains: bool = True) -> Family:
     return lambda seed: (make(seed), explains)
@@ -43,9 +45,12 @@ GROUPS: dict[str, dict[str, Family]] = {
     "minutes": {
         f"quick-{shape}": partial(scenarios.drawn, shape, hours=False) for shape in scenarios.SHAPES
     },
-    "cards": {
-        f"card-{shape}": partial(scenarios.drawn, shape, on_card=True)
-        for shape in ("flat", "growing", "validating", "validating-late", "silent")
+    **{
+        f"{kind}s": {
+            f"{kind}-{shape}": partial(scenarios.drawn, shape, on_card=True, hooked=hooked)
+            for shape in ("flat", "growing", "validating", "validating-late", "silent")
+        }
+        for kind, hooked in _CARD_KINDS.items()
     },
     "plentiful": {
         f"plenty-{shape}": _explained(partial(scenarios.plentiful, shape))
@@ -62,7 +67,8 @@ def _measured(logs: Path | None, pairs: Path | None) -> dict[str, Family]:
         return {}
     families: dict[str, Family] = {"logged": partial(measured.logged, logs)}
     if pairs is not None:
-        families["card-paired"] = partial(measured.paired, logs, pairs)
+        for kind, hooked in _CARD_KINDS.items():
+            families[f"{kind}-paired"] = partial(measured.paired, logs, pairs, hooked=hooked)
     return families
 
 

@@ -4,9 +4,11 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal
 
-from simulator.scenario import Job, Step
+from simulator.scenario import Job, Lags, Step
 
-State = Literal["launching", "starting", "resetting", "gated", "working", "between", "idle", "gone"]
+State = Literal[
+    "launching", "starting", "resetting", "gated", "working", "asking", "between", "idle", "gone"
+]
 """It is `between` two reports while its gate is closed, and `gone` until its memory is back."""
 
 
@@ -25,6 +27,15 @@ class Attempt:
     started: bool = False
     peak: int = 0
     gpu_peak: int = 0
+    optimizer_steps: float = 0.0
+    stepped_at: float = 0.0
+    allowance: int | None = None
+    """Of its card, once it has asked."""
+    usual: int = 0
+    parked: int = 0
+    to_park: bool = False
+    is_parked: bool = False
+    waits: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -66,17 +77,26 @@ class Actor:
             return speed * (self.target - self.host) / max(self.left, 1e-9)
         return speed * touch_rate if self.state == "working" else 0.0
 
-    def until_change(self, speed: float, touch_rate: float) -> float:
-        if self.suspended or self.state in ("gated", "between", "idle"):
-            return math.inf
-        return ((self.target - self.host) / touch_rate if self.touching else self.left) / speed
+    @property
+    def trains(self) -> bool:
+        return self.state in ("working", "asking") and self.step.parked > 0
 
-    def advance(self, seconds: float, speed: float, touch_rate: float) -> None:
+    def until_change(self, speed: float, lags: Lags) -> float:
+        if self.suspended or self.state in ("gated", "asking", "between", "idle"):
+            return math.inf
+        if self.touching:
+            return (self.target - self.host) / lags.touch_rate / speed
+        if self.attempt.to_park and self.trains:
+            step_ends = (1 - self.attempt.optimizer_steps % 1) * lags.optimizer_step
+            return min(self.left, step_ends) / speed
+        return self.left / speed
+
+    def advance(self, seconds: float, speed: float, lags: Lags) -> None:
         if self.suspended:
             return
         touching = self.touching
         if self.host < self.target:
-            grown = self.host + self.growth(speed, touch_rate) * seconds
+            grown = self.host + self.growth(speed, lags.touch_rate) * seconds
             self.host = self.target if grown > self.target - 1024 else grown
         if not touching:
             self.left -= speed * seconds
@@ -85,3 +105,7 @@ class Actor:
             attempt.worked += seconds
             attempt.unsaved += 0.0 if touching else speed * seconds
             attempt.peak = max(attempt.peak, int(self.host))
+            if self.trains and not touching:
+                attempt.optimizer_steps += speed * seconds / lags.optimizer_step + 1e-9
+                since = attempt.optimizer_steps % 1 * lags.optimizer_step / speed
+                attempt.stepped_at, attempt.parked = attempt.worked - since, self.step.parked

@@ -11,6 +11,7 @@ from simulator.scenario import Hardware, Outsider, Scenario
 
 News = Literal["report", "done", "killed", "evicted", "card_full"]
 _INSTANT = 1e-6
+_STEP_END = 1e-4
 
 
 class Machine:
@@ -33,6 +34,8 @@ class Machine:
         self.growth = 0.0
         """Bytes a second by which use is rising."""
         self.lost = False
+        self.is_guarded = False
+        """An agent answers the allocations on its cards."""
         self._scenario = scenario
         self._lags = scenario.lags
         self._clock = clock
@@ -118,7 +121,7 @@ class Machine:
         seconds, self._settled_at = self._clock.now - self._settled_at, self._clock.now
         if seconds:
             for actor, speed in self._speeds.items():
-                actor.advance(seconds, speed, self._lags.touch_rate)
+                actor.advance(seconds, speed, self._lags)
 
     def _changed(self) -> None:
         self._alarm.within(0)
@@ -133,7 +136,8 @@ class Machine:
 
         rate, self._speeds = self._lags.touch_rate, self._share_compute()
         self.growth = sum(actor.growth(speed, rate) for actor, speed in self._speeds.items())
-        due = min((a.until_change(v, rate) for a, v in self._speeds.items()), default=math.inf)
+        changes = (actor.until_change(speed, self._lags) for actor, speed in self._speeds.items())
+        due = min(changes, default=math.inf)
         if self._over_since is not None:
             due = min(due, self._over_since + self._lags.monitor - self._clock.now)
         elif self.growth:
@@ -162,8 +166,15 @@ class Machine:
         if actor.state in ("gated", "between"):
             if actor.gate_open:
                 self._begin_step(actor)
-        elif actor.state == "idle" or actor.touching or actor.left > _INSTANT:
+        elif actor.state in ("idle", "asking") or actor.touching:
             return
+        elif actor.left > _INSTANT:
+            attempt = actor.attempt
+            # One that has just been let go has a whole step before it.
+            if attempt.to_park and actor.trains and 0 < attempt.optimizer_steps % 1 < _STEP_END:
+                attempt.optimizer_steps += _STEP_END
+                actor.state, actor.gpu, attempt.is_parked = "asking", actor.step.parked, True
+                self.on_change()
         elif actor.state == "working":
             self._end_step(actor)
         elif actor.state == "launching":
@@ -187,13 +198,31 @@ class Machine:
         actor.target = self._scenario.actor + step.host
         actor.host = min(actor.host, actor.target)
         if actor.card is not None:
-            if step.gpu - actor.gpu > self.free(actor.card):
-                self.stop(actor)
-                self._tell(self, actor, "card_full")
-                return
-            actor.gpu, attempt.gpu_peak = step.gpu, max(attempt.gpu_peak, step.gpu)
-        if before != (True, actor.target, actor.gpu):
+            if self.is_guarded and step.gpu > (attempt.allowance or 0):
+                actor.state, attempt.allowance = "asking", attempt.allowance or 0
+            else:
+                self._allocate(actor)
+        if before != (True, actor.target, actor.gpu) or actor.state == "asking":
             self.on_change()
+
+    def _allocate(self, actor: Actor, *, refused: bool = False) -> None:
+        size, attempt = actor.step.gpu, actor.attempt
+        if refused or size - actor.gpu > self.free(actor.card):
+            self.stop(actor)
+            self._tell(self, actor, "card_full")
+        else:
+            actor.gpu, attempt.gpu_peak = size, max(attempt.gpu_peak, size)
+
+    def answer(self, actor: Actor, allowance: int | None, *, to_park: bool) -> None:
+        self.settle()
+        attempt = actor.attempt
+        attempt.to_park = to_park
+        if allowance is not None and actor.state == "asking":
+            actor.state, attempt.allowance, attempt.is_parked = "working", allowance, False
+            self._allocate(actor, refused=allowance < actor.step.gpu)
+        elif to_park and not actor.trains:
+            attempt.allowance = actor.gpu
+        self._changed()
 
     def _end_step(self, actor: Actor) -> None:
         attempt, reports = actor.attempt, actor.step.reports

@@ -10,8 +10,9 @@ from simulator.scenario import Scenario
 from tune_headroom.config.sizes import PoolRule
 from tune_headroom.core.holder import Holder
 from tune_headroom.core.policy import Policy
-from tune_headroom.core.pressure import Pressure, Remedy
+from tune_headroom.core.pressure import Answer, Pressure, Remedy
 from tune_headroom.core.readings import (
+    CardUse,
     GuardEvent,
     NodeReading,
     Orders,
@@ -22,10 +23,12 @@ from tune_headroom.core.readings import (
 from tune_headroom.node.monitor import Look, Monitor
 
 _PHASES: dict[State, Phase] = {"starting": "starting", "resetting": "starting", "gone": "gone"}
+_STEPS_TO_SIZE = 5
 
 
 class SimulatedPlatform:
-    def __init__(self, machine: Machine, scenario: Scenario) -> None:
+    def __init__(self, machine: Machine, scenario: Scenario, policy: Policy) -> None:
+        self._policy = policy
         self.held: set[Actor] = set()
         self.acted = False
         self._machine = machine
@@ -69,9 +72,12 @@ class SimulatedPlatform:
         )
         base = self._scenario.actor if attempt.started or actor.state == "gated" else 0
         used, peak = {self._host: int(actor.host)}, {self._host: attempt.peak}
+        use = None
         if actor.card is not None:
             card = f"{self._machine.name}/{actor.card}"
-            used[card], peak[card] = actor.gpu, attempt.gpu_peak
+            use = self._card_use(actor, card)
+            used[card] = actor.gpu
+            peak[card] = max(attempt.gpu_peak, use.asked if use and use.waits else 0)
         between = actor.state == "between"
         return WorkerReading(
             attempt.lease,
@@ -85,6 +91,33 @@ class SimulatedPlatform:
             unsaved=0.0 if between and saves else max(attempt.worked - attempt.saved_at, 1e-3),
             between_reports=between,
             pausable=saves and attempt.reports > 0,
+            card=use,
+            at_work=self.is_at_work(actor),
+        )
+
+    def is_at_work(self, actor: Actor) -> bool:
+        steps, scenario = actor.attempt.optimizer_steps, self._scenario
+        seconds = steps * scenario.lags.optimizer_step
+        return steps >= _STEPS_TO_SIZE if scenario.hooked else seconds >= self._policy.at_work_s
+
+    def _card_use(self, actor: Actor, card: str) -> CardUse | None:
+        attempt, asking = actor.attempt, actor.state == "asking"
+        if attempt.allowance is None or actor.state not in ("working", "asking", "between"):
+            return None
+        if actor.trains and not asking:
+            attempt.usual = actor.gpu
+        return CardUse(
+            card,
+            actor.gpu if asking else attempt.allowance,
+            actor.step.gpu * asking,
+            attempt.is_parked,
+            attempt.to_park,
+            attempt.parked,
+            attempt.usual * self.is_at_work(actor),
+            int(attempt.optimizer_steps),
+            attempt.stepped_at,
+            actor.trains and attempt.optimizer_steps >= 1,
+            attempt.waits,
         )
 
     def among_sweeps(
@@ -109,6 +142,11 @@ class SimulatedPlatform:
             machine.control(actor, gate_open=True, suspended=False)
         elif action in ("pause", "evict"):
             machine.kill(actor, "evicted")
+
+    def answer(self, answer: Answer, worker: int) -> None:
+        actor = self._machine.actors[worker]
+        actor.attempt.waits = answer.waits
+        self._machine.answer(actor, answer.allowance, to_park=answer.to_park)
 
     def tidy(self, now: float, ended: Mapping[int, float], pressure: Pressure) -> list[GuardEvent]:
         return []
@@ -136,10 +174,12 @@ class SimulatedAgent:
         self._policy = policy
         self._clock = clock
         self._on_news = on_news
-        self._platform = SimulatedPlatform(machine, scenario)
+        self._platform = SimulatedPlatform(machine, scenario, policy)
+        machine.is_guarded = scenario.hooked
         self._monitor = Monitor(self._platform, policy)
         self._alarm = Alarm(clock, self._tick)
         self._orders = Orders()
+        self._changed_at = 0.0
         self._seen: tuple[object, object] = (None, None)
         machine.on_change = lambda: self._alarm.within(self._sample)
 
@@ -147,7 +187,7 @@ class SimulatedAgent:
         if (
             self._platform.held
             or _gist(orders) != _gist(self._orders)
-            or any(a.state == "gated" for a in self._machine.actors.values())
+            or any(a.state in ("gated", "asking") for a in self._machine.actors.values())
         ):
             self._alarm.within(self._sample / 2)
         self._orders = orders
@@ -155,7 +195,7 @@ class SimulatedAgent:
 
     def die(self) -> None:
         """Its watchdog resumes what it had stopped, and gates between reports fall open."""
-        self.alive = False
+        self.alive = self._machine.is_guarded = False
         for actor in self._platform.held:
             self._machine.control(actor, gate_open=True, suspended=False)
 
@@ -171,12 +211,18 @@ class SimulatedAgent:
         actors = machine.actors.values()
         states = (
             [(a.attempt.lease, _PHASES.get(a.state), a.state == "gated") for a in actors],
+            [(a.attempt.waits, platform.is_at_work(a)) for a in actors if a.card is not None],
             dict(machine.outsiders),
         )
         sizes = ([(a.gpu, a.target, a.touching) for a in actors], free // grain)
         if (states, sizes) != self._seen or platform.acted:
             self._on_news(states != self._seen[0] or platform.acted)
             self._seen, platform.acted = (states, sizes), False
+            self._changed_at = self._clock.now
+        if any(actor.trains or actor.state == "asking" for actor in actors):
+            # Steps go on unseen, and requests grow old.
+            quiet = self._clock.now - self._changed_at
+            self._alarm.within(max(quiet, 1.0))
         if delay < self._sample:
             self._alarm.within(delay)
         elif machine.growth:

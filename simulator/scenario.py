@@ -16,6 +16,8 @@ class Step(NamedTuple):
     host: int = 0
     gpu: int = 0
     reports: bool = True
+    parked: int = 0
+    """What it keeps of its card between optimizer steps. With none it is not training."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +76,7 @@ class Lags:
     """From a trial's end until its actor's memory is back."""
     kill: float = 0.05
     """The same for an actor that is killed."""
+    optimizer_step: float = 0.5
     monitor: float = 0.1
     """How long use stays over the line before Ray's monitor kills."""
 
@@ -104,6 +107,8 @@ class Scenario:
     """What an actor holds before its trial has run."""
     gpus: float = 0.0
     """The share of a card that each trial asks for."""
+    hooked: bool = False
+    """Its allocations on a card can be made to ask first, as PyTorch's can."""
     slowdowns: Mapping[tuple[str, str], float] = field(default_factory=dict)
     """By how much of its time a model's step grows beside another on its card."""
     reuse: bool = False

@@ -81,6 +81,11 @@ def sweep(lab, scheduler, meanwhile=lambda: None, **space):
     return finished(results)
 
 
+def seen_by_the_agent(lab):
+    """The first reading is the driver's own, and the driver is outside the job's cgroup."""
+    return lab.journal("pool")[1:]
+
+
 def test_no_kill_under_the_limit_and_no_loss_when_it_is_lowered(lab, job):
     job.leave(ROOM_FOR_TWO)
     before, until_lowered = job.kills, []
@@ -96,7 +101,7 @@ def test_no_kill_under_the_limit_and_no_loss_when_it_is_lowered(lab, job):
     print(until_lowered, "kernel kills before the limit was lowered;", job.kills - before, "in all")
     assert until_lowered == [0]
     assert lab.journal("requeue")
-    first, *_, last = lab.journal("pool")
+    first, *_, last = seen_by_the_agent(lab)
     assert first["source"] == "cgroup /job memory.max"
     assert last["limit"] < first["limit"]
 
@@ -116,7 +121,7 @@ def test_memory_high_is_a_limit_and_swap_is_no_room(lab, job):
         job.set("memory.swap.max", 0)
     print(max(swapped) // MiB, "MiB swapped; up to", lab.most_at_once, "at once")
     assert psutil.swap_memory().total > TRIAL["mib"] * MiB, "the guest has no swap to resist"
-    assert lab.journal("pool")[0]["source"] == "cgroup /job memory.high"
+    assert seen_by_the_agent(lab)[0]["source"] == "cgroup /job memory.high"
     assert max(swapped) < TRIAL["mib"] * MiB / 2
 
 

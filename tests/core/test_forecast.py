@@ -108,12 +108,12 @@ def test_a_steady_trial_may_still_grow_until_one_has_been_seen_to_end():
 
 def test_a_late_spike_is_foreseen_from_earlier_trials():
     need = of_running(taught(curve=SPIKE_AT_THE_END), 1000, 1000)
-    assert (need.parked, need.expected) == (about(1000), about(2000))
+    assert (need.usual, need.expected) == (about(1000), about(2000))
 
 
-def test_a_trial_that_peaks_now_and_then_is_parked_well_below_its_peak():
+def test_a_trial_that_peaks_now_and_then_is_usually_well_below_its_peak():
     need = of_running(taught(), *[1000, *[400] * 9] * 3)
-    assert (need.held, need.parked, need.expected) == (400 * MiB, about(460), about(1000))
+    assert (need.held, need.usual, need.expected) == (400 * MiB, about(460), about(1000))
 
 
 def test_a_silent_trial_on_its_second_plateau_has_less_to_come_than_on_its_first():

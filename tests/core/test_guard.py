@@ -15,13 +15,13 @@ def trial(
     work=10.0,
     *,
     started=True,
-    parked=0,
+    usual=0,
     failures=0,
     protected=False,
     **more,
 ):
     peak = (peak or used) * MiB
-    order = Order(lease, True, {}, peak, peak, parked * MiB, lease, failures, protected)
+    order = Order(lease, True, {}, peak, peak, usual * MiB, lease, failures, protected)
     worker = WorkerReading(lease, "running" if started else "gated", {}, unsaved=work, **more)
     return Occupant(lease, used * MiB, order, worker)
 
@@ -122,10 +122,10 @@ def test_the_wait_for_an_outsider_ends_before_held_trials_moments_would_cross_th
 
 def test_a_brief_peak_waits_until_all_of_it_fits():
     for free, remedies in ((700, [("hold", 2), ("suspend", 2)]), (1200, [])):
-        watch, raised = Watch(), trial(1, 1000, parked=500)
-        watch.look(5000, raised, trial(2, 2000, parked=1000))
-        watch.look(free + 100, raised, trial(2, 1000, 2000, parked=1000))
-        assert watch.look(free, raised, trial(2, 1100, 2000, parked=1000)) == remedies
+        watch, raised = Watch(), trial(1, 1000, usual=500)
+        watch.look(5000, raised, trial(2, 2000, usual=1000))
+        watch.look(free + 100, raised, trial(2, 1000, 2000, usual=1000))
+        assert watch.look(free, raised, trial(2, 1100, 2000, usual=1000)) == remedies
 
 
 def test_the_victim_loses_least_work_per_byte():

@@ -113,6 +113,10 @@ class HeadroomConfig(_Section):
     fork: values.Switch = Field(
         default=True, description="Whether actors start as forks of a process that has loaded Ray."
     )
+    gpu_guard: values.Switch = Field(
+        default=True,
+        description="Whether PyTorch and CuPy trials that share a card wait for its memory.",
+    )
 
     @field_validator("host", "gpu", mode="before")
     @classmethod

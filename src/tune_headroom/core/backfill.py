@@ -196,6 +196,8 @@ class Round:
             ]
             if any(other.state is State.HELD or pool.kind in other.alone for other in others):
                 return False
+            if node.is_saturated(pool):
+                return False
             if pool.kind in fit.alone and (
                 any(other.admitted or pool is node.host for other in others)
                 or any(node.used_by(a.worker, pool) for a in node.idle.values() if a is not actor)

@@ -51,7 +51,7 @@ def weigh(
     attempt: Attempt, error: OutOfMemory | None, fate: Fate, policy: Policy, now: float
 ) -> Shortage | None:
     """None if nothing shows that the failure was for want of memory."""
-    kind: Kind = "host" if attempt.sent_back or error is None else error.kind
+    kind: Kind = attempt.short_of if attempt.sent_back or error is None else error.kind
     pool = min((p for p in attempt.pools if p.kind == kind), key=_capacity, default=None)
     certain = attempt.sent_back or (error is not None and error.certain)
     lost = fate in ("node lost", "unseen")

@@ -10,7 +10,7 @@ from tune_headroom.core.knowledge import Knowledge, Lesson
 from tune_headroom.core.pool import Pool
 from tune_headroom.core.readings import Kind
 from tune_headroom.core.state import Attempt, Forecast, Ticket
-from tune_headroom.estimate.growth import SHORTEST_PLATEAU_S, STAGES, Trace
+from tune_headroom.estimate.growth import STAGES, Trace
 from tune_headroom.units import MiB
 
 
@@ -37,7 +37,8 @@ def before_start(
             expected, upper = min(expected, most), min(upper, most)
     floor = max(usable, record.floors.get(kind, 0)) if kind in record.alone else 0
     expected = max(expected, floor, record.retry_claims.get(kind, 0))
-    return Forecast(expected, max(upper, expected), knowledge.durations.duration(ticket))
+    duration = knowledge.durations.duration(ticket)
+    return Forecast(expected, max(upper, expected), duration, parked_share=sizes.parked_share)
 
 
 def while_running(attempt: Attempt, pool: Pool, knowledge: Knowledge) -> Forecast:
@@ -47,13 +48,19 @@ def while_running(attempt: Attempt, pool: Pool, knowledge: Knowledge) -> Forecas
     prior = before_start(attempt.ticket, kind, usable, knowledge)
     if knowledge.sizes[kind].fitted(attempt.ticket) is None or trace is None:
         prior = attempt.forecasts.get(kind, prior)
-    expected, upper, parked = prior.expected, prior.upper, 0
+    expected, upper, usual = prior.expected, prior.upper, 0
     if trace is not None:
         expected, upper = _with_own_course(attempt, kind, trace, prior, usable, knowledge)
-        parked = trace.usual if trace.is_steady else 0
+        usual = trace.usual if trace.is_steady else 0
+    parked_share = knowledge.sizes[kind].parked_share
+    if kind == "gpu" and trace is not None and (card := attempt.course.card):
+        usual = min(card.usual, trace.peak)
+        held = min(held, usual if usual and card.stepping else trace.peak)
+        parked_share = min(card.parked / usual, 1.0) if usual else parked_share
     floor = attempt.ticket.record.floors.get(kind, 0)
     expected = max(min(expected, usable), attempt.course.peak(kind), held, floor)
-    return Forecast(expected, max(min(upper, usable), expected), remaining, held, parked)
+    upper = max(min(upper, usable), expected)
+    return Forecast(expected, upper, remaining, held, usual, parked_share)
 
 
 def _with_own_course(
@@ -87,11 +94,10 @@ def _with_own_course(
 
 
 def has_shown_a_size(attempt: Attempt, kind: Kind, knowledge: Knowledge) -> bool:
-    """Without a guard a plateau does not count: it may be a bare CUDA context."""
-    trace, guarded = attempt.course.traces.get(kind), knowledge.sizes[kind].pool_policy.guarded
+    trace, least = attempt.course.traces.get(kind), knowledge.sizes[kind].pool_policy.plateau_s
     if trace is None:
         return False
-    return bool(attempt.course.reports) or (guarded and trace.has_levelled(SHORTEST_PLATEAU_S))
+    return bool(attempt.course.reports or trace.training_since or trace.has_levelled(least))
 
 
 def _project(attempt: Attempt, kind: Kind, knowledge: Knowledge) -> _Projection | None:
@@ -101,7 +107,8 @@ def _project(attempt: Attempt, kind: Kind, knowledge: Knowledge) -> _Projection 
     if not growth.completed:
         # A small trial's growth may be lost in the noise, where a larger one's shows.
         credible = trace.has_shape or not sizes.seen_rising
-        steady = trace.is_steady or trace.has_levelled(knowledge.policy.settled_s)
+        steady = trace.is_steady or trace.trains_steadily
+        steady |= trace.has_levelled(knowledge.policy.settled_s)
         return _Projection(trace.peak, trace.peak, True) if steady and credible else None
     factors, scale = growth.after_reports(course.reports), trace.reported
     surprising = not trace.steady_reports and trace.peak > 1.05 * scale(factors.high)
@@ -118,15 +125,29 @@ def _stage(attempt: Attempt, kind: Kind) -> int:
     return min(int(STAGES * worked / (worked + forecast.remaining)), STAGES - 1)
 
 
+def lends(pool: Pool, knowledge: Knowledge) -> bool:
+    """Another sweep counts our whole peaks, so what we lent ourselves would be its turn."""
+    beside_others = pool.reading.other_sweeps or pool.reading.promised
+    return knowledge.sizes[pool.kind].pool_policy.guarded and not beside_others
+
+
 def needed_now(attempt: Attempt, pool: Pool, knowledge: Knowledge) -> int:
     """The part of its expected peak that is not lent."""
     sizes, forecast = knowledge.sizes[pool.kind], attempt.forecasts.get(pool.kind)
-    if forecast is None or not sizes.pool_policy.guarded:
+    if forecast is None or not lends(pool, knowledge):
         return attempt.expected(pool.kind)
-    if forecast.parked or forecast.remaining is None:
-        return forecast.parked or forecast.expected
+    if forecast.usual or forecast.remaining is None:
+        return int((forecast.usual or forecast.expected) * forecast.parked_share)
     base = min(knowledge.durations.base, forecast.expected)
-    return int(base + (forecast.expected - base) * sizes.growth.usual[_stage(attempt, pool.kind)])
+    usual = base + (forecast.expected - base) * sizes.growth.usual[_stage(attempt, pool.kind)]
+    return int(usual * forecast.parked_share)
+
+
+def needed_soon(attempt: Attempt, kind: Kind, knowledge: Knowledge) -> int:
+    """The part of its upper peak that trials have reached by a little later in their runs."""
+    upper = attempt.forecasts[kind].upper if kind in attempt.forecasts else 0
+    share = knowledge.sizes[kind].growth.peak[min(_stage(attempt, kind) + 1, STAGES - 1)]
+    return min(max(int(upper * share), attempt.course.peak(kind)), upper)
 
 
 def glimpse(attempt: Attempt, kind: Kind, knowledge: Knowledge) -> tuple[int, bool]:

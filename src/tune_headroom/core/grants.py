@@ -11,9 +11,14 @@ Workers = Mapping[int, WorkerReading]
 def unspent(orders: Mapping[int, Order], workers: Workers, pool: str) -> int:
     """Bytes of `pool` that these workers need, and have yet to take."""
     return sum(
-        max(orders[lease].needs.get(pool, 0) - worker.used.get(pool, 0), 0)
+        max(claim(orders[lease], worker, pool) - worker.used.get(pool, 0), 0)
         for lease, worker in workers.items()
     )
+
+
+def claim(order: Order, worker: WorkerReading, pool: str) -> int:
+    allowed = worker.card.allowed if worker.card and worker.card.pool == pool else 0
+    return max(order.needs.get(pool, 0), allowed)
 
 
 def grant(

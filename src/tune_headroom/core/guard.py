@@ -35,7 +35,7 @@ class _Watch:
     rises: int = 0
     """How often it has set out for a new peak."""
     resumed_at: float = -math.inf
-    parked: int = 0
+    usual: int = 0
     swings: bool = False
     raised_since: float | None = None
     held_since: float | None = None
@@ -51,7 +51,7 @@ class _Watch:
         return self.held_since is not None
 
     def climbs(self, occupant: Occupant) -> bool:
-        return self.rises > 2 and not occupant.order.parked
+        return self.rises > 2 and not occupant.order.usual
 
     def note(self, now: float, occupant: Occupant, noise: int) -> None:
         # What a held trial gains in its moments to run adds up, so it is allowed the least.
@@ -59,12 +59,18 @@ class _Watch:
             self.rises += now - self.grew_at > _LATELY_S and occupant.used > self.most
             self.grew_at = now
         self.most = max(self.most, occupant.used)
-        if occupant.order.parked:
-            self.parked = occupant.order.parked
-            self.swings = self.parked < _SWING * self.most
-        raised = 0 < self.parked < occupant.used - max(noise, self.parked // 16)
+        if occupant.order.usual:
+            self.usual = occupant.order.usual
+            self.swings = self.usual < _SWING * self.most
+        raised = 0 < self.usual < occupant.used - max(noise, self.usual // 16)
         self.raised_since = (self.raised_since or now) if raised else None
-        self.blocked &= occupant.worker.stalled or occupant.worker.overdue > 0
+        self.blocked &= _stands_still(occupant) or occupant.worker.overdue > 0
+
+
+def _stands_still(occupant: Occupant) -> bool:
+    """One that waits on its card may be waiting for a held trial to park."""
+    worker = occupant.worker
+    return worker.stalled or bool(worker.card and worker.card.waits)
 
 
 class Guard:
@@ -247,7 +253,7 @@ class Guard:
             watch.mark = min(watch.mark, occupant.used)
             slack = min(slack, available - need)
             unpromised -= need
-            available += occupant.used - (watch.parked if swinging else 0)
+            available += occupant.used - (watch.usual if swinging else 0)
         return remedies
 
     def _begin_hold(self, occupant: Occupant, why: str) -> list[Remedy]:
@@ -275,14 +281,12 @@ class Guard:
         if not held or all(self._watches[occupant].blocked for occupant in free):
             return []
         # One that spins on a lock uses a core. Only its reports show that it gets anywhere.
-        patience = max(2 * self._policy.patience_s, 10 * min(o.worker.unsaved for o in held))
-        waited = self._now - min(held.values())
-        if not all(o.worker.stalled or min(o.worker.overdue, waited) > patience for o in free):
+        patience, waited = victims.patience([*held], self._policy), self._now - min(held.values())
+        if not all(_stands_still(o) or min(o.worker.overdue, waited) > patience for o in free):
             return []
         for occupant in free:
             self._watches[occupant].blocked = True
-        reason = "it has stood still while another was held, and may be waiting for that one"
-        return [Remedy("turn", o.lease, reason) for o in free if o.worker.stalled][:1]
+        return victims.blame_stalled(free)
 
     def _save_first(self, victim: Occupant, pressure: Pressure) -> list[Remedy]:
         """It runs on to its next report, while all others wait."""

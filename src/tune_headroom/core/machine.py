@@ -45,6 +45,8 @@ class Machine:
         """The nodes on which something has changed since their last round."""
         self._hurt: set[str] = set()
         """The trials that our remedies seem to have harmed."""
+        self._cards_guarded: bool | None = None
+        """Whether trials ask before they grow on a card. One that does not settles it."""
         self._declined_on: object = None
         self._told: dict[str, object] = {}
         self._out: list[Instruction] = []
@@ -118,6 +120,9 @@ class Machine:
             return
         if event.fate != "raised" and attempt.course.began:
             ledger.remedied_at = now
+        if recovery.slipped_past_guard(attempt, event, decision, ledger.policy):
+            self._cards_guarded = False
+            self._choose_pool_policies()
         self._end(attempt, verdict.outcome, now)
         self._out.append(decision)
         for pool in attempt.pools:
@@ -127,10 +132,15 @@ class Machine:
                     self._declines.too_large(ticket, pool.kind, decision.bytes, ceiling)
 
     def _note_harm(self, trial: str, *, harmed: bool) -> None:
-        """A trainable that cannot be held is admitted as on a card, where nothing can be."""
+        """A trainable that cannot be held is admitted as on a card without a guard."""
         (self._hurt.add if harmed else self._hurt.discard)(trial)
-        policy = self.ledger.policy
-        self.ledger.knowledge.sizes["host"].pool_policy = policy.card if self._hurt else policy.host
+        self._choose_pool_policies()
+
+    def _choose_pool_policies(self) -> None:
+        policy, sizes = self.ledger.policy, self.ledger.knowledge.sizes
+        sizes["host"].pool_policy = policy.card if self._hurt else policy.host
+        guarded = self._cards_guarded and not self._hurt
+        sizes["gpu"].pool_policy = policy.guarded_card if guarded else policy.card
 
     def _ended(self, event: events.Ended, now: float) -> None:
         if (ticket := self.ledger.tickets.get(event.trial)) is not None:
@@ -235,8 +245,15 @@ class Machine:
         node.read_at = event.taken_at
         remedies = tracking.absorb(ledger, node, reading, now)
         self._out += remedies
-        if remedies or any(attempt.state is State.HELD for attempt in node.attempts.values()):
+        if remedies or any(
+            a.state is State.HELD or a.waits_on_card for a in node.attempts.values()
+        ):
             ledger.remedied_at = now
+        if node.cards and self._cards_guarded is not False:
+            workers = reading.workers.values()
+            if any(worker.card or worker.unguarded for worker in workers):
+                self._cards_guarded = not any(worker.unguarded for worker in workers)
+                self._choose_pool_policies()
         for turn in (remedy for remedy in remedies if remedy.action == "turn"):
             self._note_harm(f"blocked/{turn.trial}", harmed=True)
         if not ledger.cautious:
@@ -269,7 +286,9 @@ class Machine:
         largest = ledger.largest()
         for node in due:
             # The guard counts on idle actors' memory, and holds a trial until it is back.
-            for held in (a for a in node.attempts.values() if a.state is State.HELD):
+            for held in (
+                a for a in node.attempts.values() if a.state is State.HELD or a.waits_on_card
+            ):
                 if now - held.since > _PASSING_HOLD_S:
                     self._retire_all(node, f"is in the way of {held.ticket.trial}", now)
             if now - node.read_at <= _FRESH_S and now >= node.quiet_until:

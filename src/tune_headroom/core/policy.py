@@ -1,5 +1,6 @@
 """Every threshold of the five rules, each with its reason."""
 
+import math
 from dataclasses import dataclass
 
 from tune_headroom.units import MiB
@@ -17,11 +18,16 @@ class PoolPolicy:
     """The same where it may show late."""
     cold_share: float
     """Of the room, for a trial of which nothing is known."""
+    plateau_s: float = math.inf
+    """A level that lasts so long shows a size. On a card it may be a bare CUDA context."""
 
 
 @dataclass(frozen=True, slots=True)
 class Policy:
-    host: PoolPolicy = PoolPolicy(guarded=True, risk=0.5, late_risk=0.5, cold_share=0.15)
+    host: PoolPolicy = PoolPolicy(
+        guarded=True, risk=0.5, late_risk=0.5, cold_share=0.15, plateau_s=0.5
+    )
+    guarded_card: PoolPolicy = PoolPolicy(guarded=True, risk=0.5, late_risk=0.5, cold_share=1.0)
     card: PoolPolicy = PoolPolicy(guarded=False, risk=0.1, late_risk=0.02, cold_share=1.0)
 
     # Forecast
@@ -39,6 +45,8 @@ class Policy:
     """The same at its first plateau or report. Each further one leaves less to come."""
     settled_s: float = 45 * 60.0
     """A trial that has been level for so long has shown its size, though it has not reported."""
+    at_work_s: float = 30.0
+    """The same while it keeps a card at work. Measured jobs had reached their size by then."""
     overrun: float = 1.5
     """How much further a trial is taken to go that has outgrown its forecast, or has failed."""
 
@@ -67,6 +75,12 @@ class Policy:
     """What a trial can take in that time."""
     suspension_s: float = 8.0
     """Ray takes a worker for dead that is silent much longer, so each then gets a moment to run."""
+    leeway: float = 1.25
+    """A card's trial may hold this much more than it asked for, so that it seldom has to ask."""
+    surprise_growth: float = 4.0
+    """Room is kept for this much more while a trial rises as none has yet, as in an evaluation."""
+    sharing_loss: float = 0.03
+    """Of a card's steps. If fewer trials lose no more than this, each result comes sooner."""
 
     # Recover
     failures_before_alone: int = 2

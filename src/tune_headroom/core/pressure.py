@@ -9,7 +9,7 @@ from tune_headroom.units import format_bytes
 
 @dataclass(slots=True, eq=False)
 class Occupant:
-    """A trial on the host."""
+    """A trial in a pool."""
 
     lease: int
     used: int
@@ -47,3 +47,13 @@ class Remedy:
     action: Literal["hold", "suspend", "resume", "release", "turn", "pause", "evict"]
     lease: int
     reason: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    """To a trial on a card. An allowance below what it asked for is a refusal."""
+
+    lease: int
+    allowance: int | None = None
+    to_park: bool = False
+    waits: bool = False

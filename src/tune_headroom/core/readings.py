@@ -44,6 +44,8 @@ class PoolReading:
     """Ray's id for the card."""
     solo_start: bool = False
     """Whose bytes are whose can only be told if trials start one at a time."""
+    most_trials: int | None = None
+    """More than this on the card have been found to gain nothing."""
 
     def capped(self, count: int) -> int:
         return count if self.cap is None else min(count, self.cap)
@@ -56,6 +58,30 @@ class PoolReading:
     @property
     def headroom(self) -> int:
         return self.room - self.ours
+
+
+class CardUse(NamedTuple):
+    """A trial whose allocations on a card ask first. Sizes include its context."""
+
+    pool: str
+    allowed: int
+    """What it may hold without asking."""
+    asked: int = 0
+    """What it is waiting to be allowed, if anything."""
+    between_steps: bool = False
+    """It is asking from the end of a step: it is parked."""
+    to_park: bool = False
+    parked: int = 0
+    """What it keeps between two steps."""
+    usual: int = 0
+    """What a step needs, once it has warmed up."""
+    steps: int = 0
+    stepped_at: float = 0.0
+    """Working seconds at the end of the last."""
+    stepping: bool = False
+    """Its next step will end soon. It is not loading or evaluating."""
+    waits: bool = False
+    """It has been asking for more than a moment."""
 
 
 class WorkerReading(NamedTuple):
@@ -95,6 +121,11 @@ class WorkerReading(NamedTuple):
     """It has asked for a GPU, and the cards have yet to be read since."""
     untouched: tuple[str, ...] = ()
     """The cards on which it runs, though it has neither taken memory there nor reported."""
+    card: CardUse | None = None
+    unguarded: bool = False
+    """It shares a card, and takes memory there without asking."""
+    at_work: bool = False
+    """It has been seen to train, so that what it holds is no longer that of its start."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,6 +135,8 @@ class GuardEvent:
     worker: int
     used: int
     reason: str
+    card: str | None = None
+    """The pool, unless it is the host."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,11 +166,14 @@ class Order(NamedTuple):
     expected: int = 0
     """This and the next three are its forecast for the host."""
     upper: int = 0
-    parked: int = 0
+    usual: int = 0
     remaining: float = 0.0
     failures: int = 0
     protected: bool = False
     """It is having its undisturbed run."""
+    card_upper: int = 0
+    card_soon: int = 0
+    """The part of that which it may reach within its next steps."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -153,3 +189,5 @@ class Orders:
     """A lease up to this number that is not among `leases` has ended."""
     crowded: bool = False
     """Outsiders hold host memory that is worth waiting for."""
+    cards_seen_out: bool = False
+    """A trial on a card has run to its end, so that late peaks are in the forecasts."""

@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy as np
-
 from tune_headroom.core.decisions import Decision
 from tune_headroom.core.knowledge import Knowledge
 from tune_headroom.core.pool import Pool
@@ -78,12 +76,9 @@ def _pinch(ticket: Ticket, node: Node, pool: Pool, schedule: Schedule) -> _Pinch
         expected = schedule.need(ticket, pool).expected
         return _Pinch(pool, expected, expected, min(line.unreserved + credit, line.usable))
     profile = schedule.profile(pool, need)
-    columns = len(profile.usual)
-    # All trials share one margin, so its own counts towards that of the others.
-    others_margin = np.maximum(line.margin[:columns] - (profile.top - profile.usual), 0)
-    left = np.minimum(line.free[:columns] + credit - others_margin, line.usable)
-    column = int((profile.top > left).argmax())
-    return _Pinch(pool, need.expected, int(profile.top[column]), int(left[column]), column > 0)
+    needs, left = line.figures(profile, credit)
+    column = int((needs > left).argmax())
+    return _Pinch(pool, need.expected, int(needs[column]), int(left[column]), column > 0)
 
 
 def _other_cause(ticket: Ticket, node: Node, schedule: Schedule) -> str:
@@ -92,8 +87,13 @@ def _other_cause(ticket: Ticket, node: Node, schedule: Schedule) -> str:
     for other in others:
         if other.state is State.HELD:
             return f"no trial starts while {other.ticket.trial} is held"
+        if other.waits_on_card:
+            return f"no trial joins {other.ticket.trial} on its card while that one waits there"
         if other.alone:
             return f"{other.ticket.trial} runs alone, after failing for memory"
+    for card in node.cards.values():
+        if most := node.is_saturated(card) and card.reading.most_trials:
+            return f"{card.reading.label} gets no more done with more than {most} at once"
     if ticket.record.alone:
         return "it is to run alone, after failing for memory"
     if any(schedule.need_within(ticket, pool) is None for pool in node.pools):

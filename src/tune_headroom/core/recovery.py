@@ -63,6 +63,17 @@ def judge(ledger: Ledger, attempt: Attempt, failure: Failed, now: float) -> Verd
     return Verdict(decision, outcome, record)
 
 
+def slipped_past_guard(
+    attempt: Attempt, failure: Failed, verdict: Decision, policy: Policy
+) -> bool:
+    """A guarded trial ran out of a card that it would have fitted: some library does not ask."""
+    return not attempt.sent_back and any(
+        card.id == verdict.pool and verdict.bytes < policy.near_share * card.usable()
+        for card in attempt.cards
+        if attempt.course.card and failure.error and not card.crowded
+    )
+
+
 def _for_memory(
     ledger: Ledger, attempt: Attempt, record: Record, shortage: Shortage
 ) -> Decision | None:

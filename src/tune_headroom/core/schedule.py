@@ -103,7 +103,8 @@ class Schedule:
                 profile = Profile.flat(whole, columns=self._columns(need.remaining))
             else:
                 profile = self.profile(pool, need, attempt.course.worked)
-            profile = profile.delayed(self.until_gate(attempt)).holding(self.holding(attempt, pool))
+            now = need.held if attempt.course.began else self.holding(attempt, pool)
+            profile = profile.delayed(self.until_gate(attempt)).holding(now)
             # Those that the head found running will be gone in the end.
             is_ahead = node.head is None or attempt.lease <= node.head.last_ahead
             timeline.take(profile.ending() if is_ahead else profile)
@@ -111,11 +112,10 @@ class Schedule:
 
     def profile(self, pool: Pool, need: Forecast, worked: float = 0.0) -> Profile:
         sizes, columns = self._knowledge.sizes[pool.kind], self._columns(need.remaining)
-        # Another sweep counts our whole peaks, so what we lent ourselves would be its turn.
-        if not sizes.pool_policy.guarded or pool.reading.other_sweeps or pool.reading.promised:
+        if not forecast.lends(pool, self._knowledge):
             return Profile.flat(need.expected, need.upper, columns)
         if need.remaining is None or self._column_s == math.inf:
-            return Profile.flat(need.parked or need.expected, need.upper, columns)
+            return Profile.flat(need.usual or need.expected, need.upper, columns, need.parked_share)
         base = self._knowledge.durations.base
         return Profile.along(sizes.growth, need, base, worked, self._column_s, columns)
 
@@ -197,7 +197,7 @@ class Schedule:
         """Later bookings only take from it, so it stays an upper bound."""
         most: dict[Kind, float] = {}
         for pool, line in self.timelines.items():
-            free = float((line.free - line.margin)[: self.horizon + 1].max())
+            free = float(line.left[: self.horizon + 1].max())
             most[pool.kind] = max(most.get(pool.kind, -math.inf), free)
         return most
 
@@ -245,6 +245,7 @@ class Schedule:
             card
             for card in cards
             if card.unavailable_until <= self._now and self._node.has_share(card, ticket.demand)
+            if not self._node.is_saturated(card)
         ]
 
     def _preference(self, card: Pool) -> tuple[bool, int]:

@@ -31,6 +31,8 @@ class Sizes:
         self.growth = GrowthModel()
         self.seen_rising = False
         """A trial has gone on growing after a report."""
+        self.parked_share = 1.0
+        """Of its usual need, for the trial that was last measured."""
         self._policy = policy
         self._fitted: dict[str, Fitted | None] = {}
         self._fitted_for: object = None

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tune_headroom.core.decisions import Decision
 from tune_headroom.core.pool import Pool
-from tune_headroom.core.readings import Kind, WorkerReading
+from tune_headroom.core.readings import CardUse, Kind, WorkerReading
 from tune_headroom.estimate import Settings
 from tune_headroom.estimate.growth import Trace
 
@@ -101,8 +101,10 @@ class Forecast(NamedTuple):
     remaining: float | None = None
     """Working seconds until it ends."""
     held: int = 0
-    parked: int = 0
-    """What it keeps between peaks, once it has settled at a level."""
+    usual: int = 0
+    """What it needs between peaks, once it has settled at a level."""
+    parked_share: float = 1.0
+    """What it keeps of its usual need while it is parked on a card."""
 
 
 class State(enum.Enum):
@@ -150,6 +152,7 @@ class Course:
     """Also where that was a guess, which a trace leaves out."""
     elsewhere: int = 0
     """The most that its bundles have held on another node."""
+    card: CardUse | None = None
 
     def peak(self, kind: Kind) -> int:
         return self.traces[kind].peak if kind in self.traces else 0
@@ -170,6 +173,8 @@ class Attempt:
     """When it entered that state."""
     reason: str = ""
     """What the guard has done to it in the end, if anything."""
+    short_of: Kind = "host"
+    """For want of what."""
     forecasts: dict[Kind, Forecast] = field(default_factory=dict)
     """Empty unless it has been admitted."""
     alone: frozenset[Kind] = frozenset()
@@ -194,6 +199,10 @@ class Attempt:
     @property
     def sent_back(self) -> bool:
         return self.state in _SENT_BACK
+
+    @property
+    def waits_on_card(self) -> bool:
+        return bool(self.course.card and self.course.card.waits)
 
     @property
     def reused(self) -> bool:
@@ -289,6 +298,12 @@ class Node:
     def has_share(self, card: Pool, demand: Demand) -> bool:
         taken = sum(held.card_share for held, cards in self.holders() if card in cards)
         return taken + demand.card_share <= 1 + _SLACK
+
+    def is_saturated(self, card: Pool) -> bool:
+        """One more than it runs to advantage stands by, parked, for the next to end."""
+        present = [attempt for attempt in self.admitted if card in attempt.cards]
+        too_many = len(present) > (card.reading.most_trials or math.inf)
+        return too_many or any(attempt.waits_on_card for attempt in present)
 
     def used_by(self, worker: int, pool: Pool) -> int:
         reading = self.workers.get(worker)

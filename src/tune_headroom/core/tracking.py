@@ -93,6 +93,7 @@ def _follow_sizes(ledger: Ledger, attempt: Attempt, worker: WorkerReading, now: 
             course.shared_at[pool.kind] = now
     if not course.began:
         return
+    course.card = card = worker.card
     uses: dict[Kind, int] = {}
     peaks: dict[Kind, int] = {}
     for pool in attempt.pools:
@@ -101,8 +102,14 @@ def _follow_sizes(ledger: Ledger, attempt: Attempt, worker: WorkerReading, now: 
     for kind, used in uses.items():
         course.most_charged[kind] = max(course.most_charged.get(kind, 0), used)
         if peaks[kind]:
-            _trace(attempt, kind).note_use(course.worked, used)
+            # The rest is cache, or a peak for which others can be parked.
+            usual = (card.usual or min(used, peaks[kind])) if card and kind == "gpu" else used
+            _trace(attempt, kind).note_use(course.worked, usual)
     measure(attempt, peaks)
+    for trace in course.traces.values() if worker.at_work else ():
+        trace.training_since = trace.training_since or course.worked
+    if card and card.usual:
+        ledger.knowledge.sizes["gpu"].parked_share = min(card.parked / card.usual, 1.0)
 
 
 def _is_shared(attempt: Attempt, pool: Pool, used: int) -> bool:
@@ -145,11 +152,11 @@ def _apply(node: Node, event: GuardEvent, now: float) -> Decision | None:
     attempt = node.attempts.get(event.lease)
     if attempt is not None and event.action in ("pause", "evict") and not attempt.sent_back:
         attempt.move(State.PAUSED if event.action == "pause" else State.EVICTED, now)
-        attempt.reason = event.reason
+        attempt.reason, attempt.short_of = event.reason, "gpu" if event.card else "host"
     trial = attempt.ticket.trial if attempt else node.ended.get(event.worker, (None, 0.0))[0]
     if trial is None:
         return None
-    return Decision(event.action, trial, event.reason, event.used, node.host.id)
+    return Decision(event.action, trial, event.reason, event.used, event.card or node.host.id)
 
 
 def review(ledger: Ledger, node: Node) -> None:
@@ -173,7 +180,8 @@ def orders(ledger: Ledger, node: Node) -> Orders:
     # Trials that were let in beside an outsider do not wait for it to leave, unless alone.
     rooms = [attempt.room for attempt in node.admitted]
     squeezed = node.host.crowded and (len(rooms) < 2 or node.host.room < 0.9 * max(rooms))
-    return Orders(leases, frozenset(node.idle), wanted, ledger.last_lease, squeezed)
+    seen_out = bool(ledger.knowledge.sizes["gpu"].growth.completed)
+    return Orders(leases, frozenset(node.idle), wanted, ledger.last_lease, squeezed, seen_out)
 
 
 def _order(ledger: Ledger, attempt: Attempt) -> Order:
@@ -184,9 +192,11 @@ def _order(ledger: Ledger, attempt: Attempt) -> Order:
         {pool.id: forecast.needed_now(attempt, pool, ledger.knowledge) for pool in attempt.pools},
         host.expected,
         host.upper,
-        host.parked,
+        host.usual,
         # Whole seconds, so that orders do not change with every reading.
         math.inf if host.remaining is None else round(host.remaining),
         record.failures,
         record.protected,
+        attempt.forecasts.get("gpu", Forecast(0, 0)).upper,
+        forecast.needed_soon(attempt, "gpu", ledger.knowledge),
     )

@@ -41,7 +41,7 @@ def _validate_attempt(ledger: Ledger, attempt: Attempt) -> None:
         assert attempt.admitted == (attempt.state is not State.WAITING), "bad reservation"
         assert attempt.course.began == (attempt.state in (State.RUNNING, State.HELD)), "bad state"
     for forecast in attempt.forecasts.values():
-        sizes = (forecast.held, forecast.parked)
+        sizes = (forecast.held, forecast.usual)
         assert 0 <= min(sizes) <= max(sizes) <= forecast.expected <= forecast.upper, "bad forecast"
 
 
@@ -58,6 +58,10 @@ def _validate_bytes(ledger: Ledger, node: Node, pool: Pool, now: float) -> None:
         for attempt in node.admitted
         if pool in attempt.pools
     }
+    if pool.kind == "gpu":
+        # A guarded trial gives up its cache when it is told to.
+        guarded = (attempt for attempt in unspent if attempt.course.card)
+        charged -= sum(node.used_by(a.worker, pool) - a.forecasts["gpu"].held for a in guarded)
     just_promised = any(
         n for a, n in unspent.items() if a.state is State.ADMITTED and a.since == now
     )

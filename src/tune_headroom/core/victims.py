@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from tune_headroom.core.policy import Policy
 from tune_headroom.core.pressure import Occupant, Pressure, Remedy
 
 _DEARER_PER_FAILURE = 4
@@ -28,6 +29,16 @@ def choose(occupants: Sequence[Occupant], first: Occupant | None, short: int) ->
     if first is not None and sum(map(_cost, chosen)) > 2 * _cost(first):
         return [first]
     return chosen
+
+
+def patience(held: Sequence[Occupant], policy: Policy) -> float:
+    """How long they wait on a trial that shows no progress, but may be spinning on a lock."""
+    return max(2 * policy.patience_s, 10 * min(occupant.worker.unsaved for occupant in held))
+
+
+def blame_stalled(free: Sequence[Occupant]) -> list[Remedy]:
+    reason = "it has stood still while another was held, and may be waiting for that one"
+    return [Remedy("turn", o.lease, reason) for o in free if o.worker.stalled][:1]
 
 
 def send_back(victim: Occupant, pressure: Pressure) -> Remedy:

@@ -14,7 +14,7 @@ from tune_headroom.units import MiB
 STAGES = 20
 _KEPT_TRIALS = 32
 _KEPT_POINTS = 128
-SHORTEST_PLATEAU_S = 0.5
+_SHORTEST_PLATEAU_S = 0.5
 _NOISE = 8 * MiB
 _REPORT_LAG_S = 5.0
 """A busy driver may keep a trial from its next step for this long."""
@@ -34,6 +34,8 @@ class Trace:
     """Levels at which it stayed a while, and then rose from."""
     at_report: int = 0
     """The peak as of the latest report."""
+    training_since: float | None = None
+    """Working seconds at which it was first seen to train."""
     by_time: list[tuple[float, int]] = field(default_factory=list)
     by_report: list[tuple[int, int]] = field(default_factory=list)
     _worked: float = 0.0
@@ -54,6 +56,11 @@ class Trace:
         """It has reported since its last rise, and gone well into the next step without one."""
         into_next_step = self.steady_reports == 1 and self._worked >= self._settled_at
         return self.steady_reports >= 2 or into_next_step
+
+    @property
+    def trains_steadily(self) -> bool:
+        since = self.training_since
+        return since is not None and (self.grew_at <= since or self.has_levelled(0.0))
 
     def has_levelled(self, least_seconds: float) -> bool:
         """It has gone without a rise for as long as it took to get here."""
@@ -90,7 +97,7 @@ class Trace:
         self.peak, self._worked = peak, max(self._worked, worked)
         last = self.by_time[-1][1] if self.by_time else 0
         if peak > last + max(_NOISE, 0.02 * last):
-            self.plateaus += last > self.base + _NOISE and self.has_levelled(SHORTEST_PLATEAU_S)
+            self.plateaus += last > self.base + _NOISE and self.has_levelled(_SHORTEST_PLATEAU_S)
             self.grew_at, self.steady_reports = worked, 0
             self._at_rise = (self._used_at, self._area)
             self.by_time.append((worked, peak))

@@ -68,7 +68,8 @@ class Rounds:
             self.platform.pulse(),
         )
         gist = ({lease: order.admitted for lease, order in orders.leases.items()}, orders.idle)
-        if last and now - last.at < _STILL_S and (last.gist, len(last.pulse)) == (gist, len(pulse)):
+        same = last and (last.gist, len(last.pulse)) == (gist, len(pulse)) and not platform.has_asks
+        if last and same and now - last.at < _STILL_S:
             drift = min(max(platform.headroom // 32, MiB), _MOST_DRIFT)
             if all(abs(new - old) < drift for new, old in zip(pulse, last.pulse, strict=True)):
                 return last.delay

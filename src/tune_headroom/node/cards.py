@@ -9,6 +9,7 @@ from tune_headroom.node.background import Background
 from tune_headroom.node.worker import Worker
 from tune_headroom.node.workers import Workers
 from tune_headroom.probes.attribution import CardLedger, Tenant
+from tune_headroom.probes.card_total import LARGEST_CONTEXT
 from tune_headroom.probes.nvml import CardProbe, CardReading
 from tune_headroom.trial.slot import Slot
 
@@ -17,6 +18,10 @@ _HUNG_AFTER_S = 5.0
 _HUNG = (
     "GPU memory cannot be read: a call to NVML has hung. Check the cards with nvidia-smi. "
     "Host memory is still guarded, and a trial that runs out on a card runs again."
+)
+_UNGUARDED = (
+    "a trial cannot be made to wait for GPU memory, since {}. "
+    "Each trial's peak is reserved from its start, so fewer may run at once."
 )
 
 
@@ -30,6 +35,9 @@ class Cards:
         self._free = Background(lambda: self._probe.free() if self._probe else [])
         self._read = Background(lambda: self._probe.read() if self._probe else [])
         self._pools: list[PoolReading] = []
+        self._asks: dict[Worker, int] = {}
+        """As they stood before the cards were read."""
+        self._obstacles: dict[str, bool] = {}
         self.fresh = True
         """Whether the last reading was a new one."""
 
@@ -38,7 +46,10 @@ class Cards:
         return max(call.late_by for call in (self._start, self._read)) >= _HUNG_AFTER_S
 
     def faults(self) -> list[str]:
-        return [*(self._probe.faults() if self._probe else ()), *([_HUNG] if self._hung else ())]
+        untold = [why for why, told in self._obstacles.items() if not told]
+        self._obstacles = dict.fromkeys(self._obstacles, True)
+        faults = [*(self._probe.faults() if self._probe else ()), *([_HUNG] if self._hung else ())]
+        return faults + [_UNGUARDED.format(why) for why in untold]
 
     def pulse(self) -> list[int]:
         return (self._free.result(_PATIENCE_S) or []) if self._pools else []
@@ -46,6 +57,8 @@ class Cards:
     def read(self, now: float, workers: Workers) -> list[PoolReading]:
         """The host's guard must not wait for a driver that is slow, or hangs."""
         self._probe = self._probe or self._start.result(0)
+        if self.fresh:
+            self._asks = {w: w.slot.card.ask for w in workers if w.slot is not None}
         found = self._read.result(_PATIENCE_S) if self._probe and self._probe.has_cards else []
         self.fresh = found is not None or self._hung
         if self.fresh:
@@ -93,6 +106,15 @@ class Cards:
             worker.used[pool] = used = shares.held.get(str(worker.lease), 0)
             if used and worker.granted and str(worker.lease) in shares.certain:
                 worker.peak[pool] = max(worker.peak.get(pool, 0), used)
+            if worker.slot is not None and worker in self._asks:
+                worker.measure_context(pool, self._asks[worker])
+            # Beside another, the card's work may be that one's, and its level a bare context.
+            is_its_work = card.busy and (
+                used > LARGEST_CONTEXT or used == sum(shares.held.values())
+            )
+            worker.note_level(now, used if is_its_work and worker.granted else 0)
+            if why := worker.obstacle:
+                self._obstacles.setdefault(why, False)
         ours = sum(shares.held.values())
         cap = self._rule.limit_bytes(card.total)
         return PoolReading(

@@ -1,14 +1,16 @@
 """A node's loop: look, grant leases and keep guard. A `Platform` measures and signals."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Protocol
 
 from tune_headroom.core import grants
+from tune_headroom.core.card_guard import CardGuard
 from tune_headroom.core.guard import Guard
 from tune_headroom.core.policy import Policy
-from tune_headroom.core.pressure import Occupant, Pressure, Remedy
+from tune_headroom.core.pressure import Answer, Occupant, Pressure, Remedy
 from tune_headroom.core.readings import GuardEvent, NodeReading, Orders, PoolReading, WorkerReading
 from tune_headroom.units import GiB
 
@@ -16,6 +18,8 @@ QUICK_S = 0.02
 CALM_S = 0.1
 _GROWTH_PER_CORE = 2 * GiB
 """Bytes a second that one core can fault in."""
+_ASKING_S = 1.0
+"""A trial that has asked for a card's memory is likely to ask again within this time."""
 _DYING_S = 2.5
 """An ended trial that holds its memory for longer may do so for good."""
 
@@ -47,6 +51,9 @@ class Platform(Protocol):
 
     def apply(self, remedy: Remedy, worker: int, now: float, pressure: Pressure) -> None: ...
 
+    def answer(self, answer: Answer, worker: int) -> None:
+        """To what it was asking at the last look."""
+
     def tidy(self, now: float, ended: Mapping[int, float], pressure: Pressure) -> list[GuardEvent]:
         """Sees to the workers whose leases are over. `ended` tells since when."""
 
@@ -59,6 +66,8 @@ class Monitor:
         self._policy = policy
         self._enforce = enforce
         self._guard = Guard(policy)
+        self._card_guards: dict[str, CardGuard] = defaultdict(lambda: CardGuard(policy))
+        self._asked_at = -_ASKING_S
         self._events: list[GuardEvent] = []
         self._ended: dict[int, float] = {}
         self._least: dict[str, tuple[int, int]] = {}
@@ -81,9 +90,13 @@ class Monitor:
         }
         present |= self._grant(now, orders, present)
         remedies = self._keep_guard(now, orders, host, pressure, present)
+        for card in look.reading.pools[1:]:
+            remedies += self._guard_card(now, orders, card, pressure, present, workers)
         evicting = look.hurry or any(remedy.action in ("evict", "pause") for remedy in remedies)
         if evicting or self._guard.must_hurry:
             return QUICK_S / 4
+        if now - self._asked_at < _ASKING_S:
+            return QUICK_S
         fastest = _GROWTH_PER_CORE * (look.reading.cores or 1 if present else 1)
         return min(max((look.headroom - host.reserve) / fastest / 2, QUICK_S), CALM_S)
 
@@ -133,25 +146,64 @@ class Monitor:
         pressure: Pressure,
         present: Mapping[int, WorkerReading],
     ) -> list[Remedy]:
-        used = {lease: worker.used.get(host.id, 0) for lease, worker in present.items()}
-        occupants = [
-            Occupant(n, used[n], orders.leases[n], worker) for n, worker in present.items()
-        ]
-        remedies = self._guard.decide(now, pressure, occupants)
+        remedies = self._guard.decide(now, pressure, _occupants(host, orders, present))
         for remedy in remedies:
-            action, lease, worker = remedy.action, remedy.lease, orders.leases[remedy.lease].worker
-            self._platform.apply(remedy, worker, now, pressure)
-            if action != "suspend" and action != "resume":
-                self._events.append(GuardEvent(action, lease, worker, used[lease], remedy.reason))
+            self._platform.apply(remedy, orders.leases[remedy.lease].worker, now, pressure)
+            self._record(remedy, host, orders, present)
         return remedies
+
+    def _guard_card(
+        self,
+        now: float,
+        orders: Orders,
+        card: PoolReading,
+        on_host: Pressure,
+        present: Mapping[int, WorkerReading],
+        workers: Mapping[int, WorkerReading],
+    ) -> list[Remedy]:
+        tenants = {lease: worker for lease, worker in present.items() if card.id in worker.used}
+        if not any(worker.card for worker in tenants.values()):
+            return []
+        leaving = (n for n, since in self._ended.items() if now - since < self._policy.patience_s)
+        returning = sum(
+            workers[n].used.get(card.id, 0) for n in {*leaving, *orders.idle} & {*workers}
+        )
+        remedies = []
+        for outcome in self._card_guards[card.id].decide(
+            now,
+            card,
+            _occupants(card, orders, tenants),
+            returning=returning,
+            seen_out=orders.cards_seen_out,
+        ):
+            worker = orders.leases[outcome.lease].worker
+            if isinstance(outcome, Answer):
+                self._asked_at = now
+                self._platform.answer(outcome, worker)
+                continue
+            if outcome.action in ("pause", "evict"):
+                self._platform.apply(outcome, worker, now, on_host)
+            self._record(outcome, card, orders, present)
+            remedies.append(outcome)
+        return remedies
+
+    def _record(
+        self, remedy: Remedy, pool: PoolReading, orders: Orders, present: grants.Workers
+    ) -> None:
+        action, lease = remedy.action, remedy.lease
+        if action != "suspend" and action != "resume":
+            worker, used = orders.leases[lease].worker, present[lease].used.get(pool.id, 0)
+            card = pool.id if pool.kind == "gpu" else None
+            self._events.append(GuardEvent(action, lease, worker, used, remedy.reason, card))
 
     def report(self, latest: NodeReading) -> NodeReading:
         """Adds what has happened since the last report."""
         least, self._least = self._least, {}
         events, self._events = tuple(self._events), []
+        most = {card: guard.sharing.most_trials for card, guard in self._card_guards.items()}
         lows = (least.get(pool.id, (pool.room, pool.headroom)) for pool in latest.pools)
         pools = tuple(
-            replace(pool, least_room=room, least_headroom=headroom)
+            replace(pool, least_room=room, least_headroom=headroom, most_trials=most.get(pool.id))
             for pool, (room, headroom) in zip(latest.pools, lows, strict=True)
         )
         return replace(latest, pools=pools, events=events)
@@ -159,3 +211,7 @@ class Monitor:
     def forget_order(self) -> None:
         """For when every held trial has been let go behind the guard's back."""
         self._guard = Guard(self._policy)
+
+
+def _occupants(pool: PoolReading, orders: Orders, workers: grants.Workers) -> list[Occupant]:
+    return [Occupant(n, w.used.get(pool.id, 0), orders.leases[n], w) for n, w in workers.items()]

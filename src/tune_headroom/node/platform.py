@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from tune_headroom.config.sizes import PoolRule
-from tune_headroom.core.pressure import Pressure, Remedy
+from tune_headroom.core.pressure import Answer, Pressure, Remedy
 from tune_headroom.core.readings import GuardEvent, NodeReading, Orders, PoolReading
 from tune_headroom.forkserver.folders import sweep_directory
 from tune_headroom.node.cards import Cards
@@ -73,6 +73,10 @@ class RealPlatform:
         return (*self._host.probe.pulse(), *self._cards.pulse())
 
     @property
+    def has_asks(self) -> bool:
+        return any(w.has_new_ask or w.is_asking for w in self._workers if w.cards and w.alive)
+
+    @property
     def headroom(self) -> int:
         return self._host.headroom
 
@@ -98,7 +102,8 @@ class RealPlatform:
         workers.refresh(now, {order.worker for order in orders.leases.values()}, host.id)
         cards, arrived = self._pools[1:], [worker for worker in workers if worker.has_arrived]
         # What one trial has freed must be seen apart from what the next one takes.
-        if arrived or self.is_granting(now) or now - self._cards_at >= _CARDS_EVERY_S:
+        pressing = arrived or self.is_granting(now) or any(w.has_new_ask for w in workers)
+        if pressing or now - self._cards_at >= _CARDS_EVERY_S:
             self._cards_at, cards = now, self._cards.read(now, workers)
         for worker in arrived:
             worker.receive(host.id, Gate.CLOSED if self._brief.enforce else Gate.OPEN)
@@ -159,7 +164,8 @@ class RealPlatform:
         promised = dict.fromkeys((_resource(pool.id) for pool in self._pools), 0)
         for order, worker in running:
             # Others cannot see our plan, so they get no share of what is on loan.
-            for pool, need in {**order.needs, host: order.expected}.items():
+            cards = {pool: max(need, order.card_soon) for pool, need in order.needs.items()}
+            for pool, need in {**cards, host: order.expected}.items():
                 unspent = max(need - worker.used.get(pool, 0), 0)
                 promised[_resource(pool)] = promised.get(_resource(pool), 0) + unspent
         promised["host"] += max((order.upper - order.expected for order, _ in running), default=0)
@@ -213,6 +219,9 @@ class RealPlatform:
             self._evictions.begin(target, now, leeway)
             self._release(target, now)
 
+    def answer(self, answer: Answer, worker: int) -> None:
+        self._workers[worker].answer(answer)
+
     def _release(self, worker: Worker, now: float) -> None:
         if worker.held and worker.slot is not None and not worker.killed:
             worker.slot.gate = Gate.OPEN
@@ -249,6 +258,8 @@ class RealPlatform:
                 slot.gate, slot.gate_for = Gate.OPEN if order.admitted else Gate.CLOSED, slot.lease
         for worker in self._workers:
             self._release(worker, now)
+            if worker.slot is not None:
+                worker.slot.heartbeat = 0.0
         self._evictions.tend(now, at_once=True)
 
     def close(self) -> None:

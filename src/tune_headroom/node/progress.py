@@ -1,4 +1,4 @@
-"""Whether a trial is getting anywhere. Progress is a report, or work: CPU time, I/O or growth."""
+"""Whether a trial is getting anywhere. That is a report, a step, CPU time, I/O or growth."""
 
 from collections.abc import Callable
 
@@ -21,7 +21,7 @@ class Progress:
 
     def __init__(self) -> None:
         self._worked = self._moved_at = self._reported_at = self._looked_at = 0.0
-        self._longest_rest = self._longest_gap = 0.0
+        self._longest_rest = self._longest_gap = self._stepped_at = 0.0
         self._effort: Effort | None = None
         self._used = 0
 
@@ -36,7 +36,13 @@ class Progress:
 
     @property
     def overdue(self) -> float:
-        return max(self._worked - self._reported_at - _LATE_AFTER_GAPS * self._longest_gap, 0.0)
+        due = max(self._reported_at + _LATE_AFTER_GAPS * self._longest_gap, self._stepped_at)
+        return max(self._worked - due, 0.0)
+
+    def note_step(self, stepped_at: float) -> None:
+        if stepped_at > self._stepped_at:
+            self._stepped_at = stepped_at
+            self._signal()
 
     def note(
         self, worked: float, reported_at: float, used: int, effort: Callable[[], Effort]

@@ -15,6 +15,7 @@ from typing import Any
 _SHARING = {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 _JAX_FRACTIONS = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 _JAX_DEFAULT_FRACTION = 0.75
+_FRAGMENTATION = 1.25
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +53,11 @@ def own_gpu_use() -> FrameworkUse | None:
         for uses in cards.values()
     ]
     return max(totals, key=lambda use: (use.held, use.peak_held), default=None)
+
+
+def without_cache(held: int, use: FrameworkUse) -> int:
+    """What of `held` the allocator could not do without at its peak."""
+    return min(held, int(_FRAGMENTATION * use.peak_needed))
 
 
 def release_cache() -> None:

@@ -36,6 +36,8 @@ class CardReading:
     """Bytes by pid, None where unknown. In a container the pids may be the host's, or missing."""
     unified: bool = False
     """The card has no memory of its own, so `total` and `free` are 0: the host pool covers it."""
+    busy: bool = False
+    """It has run a kernel within the last second or so."""
 
 
 class CardProbe:
@@ -167,7 +169,10 @@ class CardProbe:
             if memory == before:
                 break
         total, free = memory
-        return CardReading(uuid, name, ray_id, total, free, processes, unified=total == 0)
+        busy = False
+        with suppress(*_UNSUPPORTED):
+            busy = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu > 0
+        return CardReading(uuid, name, ray_id, total, free, processes, total == 0, busy)
 
     def _read_processes(self, handle: Any) -> dict[int, int | None]:
         processes: dict[int, int | None] = {}

@@ -11,11 +11,12 @@ from pathlib import Path
 from tune_headroom.probes import frameworks
 from tune_headroom.probes.footprint import shared_anonymous
 from tune_headroom.probes.processes import MARKER_VARIABLE
-from tune_headroom.trial.slot import UNWIND_WITHIN_S, Gate, Position, open_slot
+from tune_headroom.trial import hooks
+from tune_headroom.trial.card_gate import CardGate
+from tune_headroom.trial.slot import SILENT_AGENT_S, UNWIND_WITHIN_S, Gate, Position, open_slot
 from tune_headroom.units import MiB
 
 _POLL_S = 0.005
-_SILENT_AGENT_S = 10.0
 _COUNT_EVERY_S = 0.5
 _LISTEN_EVERY_S = 0.05
 _REPLY_S = 0.02
@@ -30,7 +31,12 @@ class LeaseWithdrawnError(Exception):
 
 class Gatekeeper:
     def __init__(
-        self, path: Path, *, gpus: float, unwind: Callable[[], None] = lambda: None
+        self,
+        path: Path,
+        *,
+        gpus: float,
+        guard_card: bool = False,
+        unwind: Callable[[], None] = lambda: None,
     ) -> None:
         """`unwind` is called on another thread, to have an evicted trial clean up."""
         self.slot = slot = open_slot(path, create=True)
@@ -41,6 +47,9 @@ class Gatekeeper:
         self._counted_at = 0.0
         self._peak_at_report = self._step_growth = 0
         self._unwind = unwind
+        self._card = CardGate(slot) if guard_card and 0 < gpus < 1 else None
+        if self._card is not None:
+            hooks.install(self._card)
         threading.Thread(target=self._keep_watch, name="headroom-gate", daemon=True).start()
 
     def begin(self, lease: int, *, wait: bool) -> None:
@@ -51,6 +60,8 @@ class Gatekeeper:
         self.count_gpu()
         slot.position = Position.NOT_READY
         slot.started_at = slot.gate_seconds = slot.gate_since = 0.0
+        if self._card is not None:
+            self._card.begin()
         slot.saved_at = slot.reported_at = -1.0
         slot.is_saved = slot.pausable = False
         self._peak_at_report = self._step_growth = 0
@@ -72,7 +83,7 @@ class Gatekeeper:
         slot = self.slot
         if slot.gate_for != slot.lease or self._is_open():
             return False
-        return bool(time.monotonic() - slot.heartbeat < _SILENT_AGENT_S)
+        return bool(time.monotonic() - slot.heartbeat < SILENT_AGENT_S)
 
     @property
     def is_at_risk(self) -> bool:
@@ -115,7 +126,8 @@ class Gatekeeper:
         if time.monotonic() - self._counted_at < _COUNT_EVERY_S / 10:
             return
         use = self.count_gpu()
-        if use and self._shares_card and use.held > 1.5 * use.peak_needed + _TOLERATED_CACHE:
+        hoards = use and use.held > 1.5 * use.peak_needed + _TOLERATED_CACHE
+        if hoards and self._shares_card:
             frameworks.release_cache()
             self.count_gpu()
 
@@ -123,8 +135,10 @@ class Gatekeeper:
         slot, use = self.slot, frameworks.own_gpu_use()
         self._counted_at = time.monotonic()
         if use is not None:
-            slot.gpu_peak_held, slot.gpu_peak_needed = use.peak_held, use.peak_needed
-            slot.gpu_held = use.held
+            slot.gpu_peak_held, slot.gpu_held = use.peak_held, use.held
+            slot.gpu_peak_needed = frameworks.without_cache(use.peak_held, use)
+            if self._card is not None:
+                self._card.follow(use)
         if slot.asked_for_gpu and self._shares_card:
             slot.greedy = (frameworks.greedy_allocator(os.environ) or "").encode()[:255]
         return use
@@ -138,6 +152,8 @@ class Gatekeeper:
                 return
             if time.monotonic() - self._counted_at >= _COUNT_EVERY_S:
                 self.count_gpu()
+            if self._card is not None:
+                self._card.yield_unused()
         # The agent does this, unless it has died since.
         last_resort = threading.Timer(2 * UNWIND_WITHIN_S, os._exit, [1])
         last_resort.daemon = True

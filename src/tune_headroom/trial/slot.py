@@ -11,6 +11,9 @@ from pathlib import Path
 
 UNWIND_WITHIN_S = 2.0
 """How long an evicted trial has to clean up. Others may be held meanwhile."""
+SILENT_AGENT_S = 10.0
+"""Nothing waits for an agent that has not been heard of for so long."""
+_LATE_STEP = 3
 
 
 class Position(enum.IntEnum):
@@ -27,6 +30,42 @@ class Gate(enum.IntEnum):
     OPEN = 1
     CANCELLED = 2
     EVICTED = 3
+
+
+class CardSlot(ctypes.Structure):
+    """Sizes are those of the trial's allocator, without its context."""
+
+    _fields_ = (
+        # Written by the actor.
+        ("wanted", ctypes.c_int64),  # It shares a card, and the guard is on.
+        ("hooked", ctypes.c_int64),  # Its allocations have been seen to ask first.
+        ("obstacle", ctypes.c_char * 200),  # Why they cannot.
+        ("ask", ctypes.c_int64),  # Raised for each, and open until `answer` is the same.
+        ("asked", ctypes.c_int64),
+        ("holding", ctypes.c_int64),  # It takes no more while an ask is open.
+        ("between_steps", ctypes.c_int64),
+        ("waiting_since", ctypes.c_double),
+        ("waited", ctypes.c_double),
+        ("steps", ctypes.c_int64),
+        ("stepped_at", ctypes.c_double),  # In working seconds.
+        ("step_seconds", ctypes.c_double),
+        ("parked", ctypes.c_int64),
+        ("usual", ctypes.c_int64),  # 0 until it has warmed up.
+        ("peak", ctypes.c_int64),
+        # Written by the agent.
+        ("answer", ctypes.c_int64),
+        ("allowance", ctypes.c_int64),
+        ("to_park", ctypes.c_int64),
+        ("context", ctypes.c_int64),
+    )
+
+    @property
+    def is_asking(self) -> bool:
+        return bool(self.ask != self.answer)
+
+    def is_stepping(self, worked: float) -> bool:
+        """As opposed to loading or evaluating, when it cannot be parked."""
+        return bool(self.steps and worked - self.stepped_at < _LATE_STEP * self.step_seconds + 0.1)
 
 
 class Slot(ctypes.Structure):
@@ -63,12 +102,15 @@ class Slot(ctypes.Structure):
         ("peaks_epoch", ctypes.c_int64),
         ("host_peak", ctypes.c_int64),
         ("gpu_peak", ctypes.c_int64),
+        ("card", CardSlot),
     )
 
     def worked(self, now: float) -> float:
         if not self.started_at:
             return 0.0
         waiting = now - self.gate_since if self.gate_since else 0.0
+        since = self.card.waiting_since
+        waiting += self.card.waited + (max(now - since, 0.0) if since else 0.0)
         held = self.gate_seconds + self.suspended_seconds + waiting
         return float(max(now - self.started_at - held, 0.0))
 

@@ -56,6 +56,7 @@ class Launcher:
             sweep.enforce,
             replays=not memo.settled,
             clean=record.protected and memo.sent_back,
+            guard_card=sweep.enforce and sweep.config.gpu_guard,
         )
 
     def start(self, trial: Trial, memo: Memo) -> None:

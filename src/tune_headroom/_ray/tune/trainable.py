@@ -71,6 +71,7 @@ class Pass:
     """It is our doing that the trial runs again."""
     clean: bool
     """It is not to meet the files that an earlier attempt left in its working directory."""
+    guard_card: bool
 
 
 class _WatchedSession(_TrainSession):
@@ -104,7 +105,9 @@ class _Attempt:
 
     @property
     def suspended(self) -> float:
-        return float(self.keeper.slot.suspended_seconds) if self.keeper else 0.0
+        """Seconds for which it was stopped between two reports."""
+        slot = self.keeper.slot if self.keeper else None
+        return float(slot.suspended_seconds + slot.card.waited) if slot else 0.0
 
     def figures(self) -> dict[str, Any]:
         if self.keeper is not None:
@@ -141,7 +144,12 @@ class Gated(Trainable):
         try:
             directory = sweep_directory(headroom.sweep, ray.get_runtime_context().get_node_id())
             path = slot_path(directory, headroom.worker)
-            keeper = Gatekeeper(path, gpus=headroom.gpus, unwind=self._headroom_unwind)
+            keeper = Gatekeeper(
+                path,
+                gpus=headroom.gpus,
+                guard_card=headroom.guard_card,
+                unwind=self._headroom_unwind,
+            )
         except OSError as error:
             # Without a slot the trial runs unguarded, which is better than not at all.
             self._headroom_unguarded = describe(error)

@@ -1,0 +1,321 @@
+"""The Guard rule on a card, where a trial asks before it grows and can be parked between steps.
+
+A request is granted if an order remains in which every trial can reach the end of its step, and
+give back what it does not keep there. While one waits, the others are told to park.
+
+| Served | Trials | Why there |
+| 1 | Rising as no trial has yet | Others may follow, so room is kept for one at a time |
+| 2 | In mid-step | They hold more than parked ones |
+| 3 | Parked, those nearest to their end first | |
+| 4 | Admitted, and at their gates | |
+"""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from tune_headroom.core import victims
+from tune_headroom.core.policy import Policy
+from tune_headroom.core.pressure import Answer, Occupant, Pressure, Remedy
+from tune_headroom.core.readings import CardUse, PoolReading
+from tune_headroom.core.sharing import Sharing
+from tune_headroom.units import format_bytes
+
+_PASSING_S = 0.5
+"""Most requests are granted sooner, and are not worth a record."""
+_RISING_S = 2.0
+
+
+@dataclass(slots=True)
+class _Watch:
+    steps: int = 0
+    known: int = 0
+    """Its peak as of its last step."""
+    top: int = 0
+    grew_at: float = -math.inf
+    rising_since: float | None = None
+    keeps: int = 0
+    """What it kept when every trial could last have finished."""
+    asking_since: float | None = None
+
+
+@dataclass(slots=True, eq=False)
+class _Tenant:
+    """One trial, as of this round."""
+
+    occupant: Occupant
+    use: CardUse
+    watch: _Watch
+    allowed: int
+    asked: int
+    upper: int
+    """What it may need before it next gives anything back."""
+    surprising: bool
+    granted: bool = False
+    to_park: bool = False
+    sidelined: bool = False
+    """It waits for a trial to end, and nobody need make way for it."""
+    why: str = ""
+
+    @property
+    def keeps(self) -> int:
+        return min(self.use.parked, self.allowed) if self.use.steps else self.allowed
+
+    @property
+    def is_parked(self) -> bool:
+        return bool(self.asked) and self.use.between_steps
+
+    @property
+    def seniority(self) -> tuple[float, int]:
+        return self.occupant.order.remaining, self.occupant.lease
+
+    @property
+    def place(self) -> tuple[int, tuple[float, int]]:
+        if self.surprising:
+            return 1, (self.watch.rising_since or 0.0, 0)
+        return (3 if self.is_parked else 2), self.seniority
+
+
+_Allowances = Mapping[_Tenant, int]
+
+
+def _shortfall(free: int, moves: Iterable[tuple[int, int]]) -> int:
+    """The banker's check. Each in turn takes what it needs, and then gives that and more back."""
+    worst = 0
+    for need, back in moves:
+        worst, free = max(worst, need - free), free + back
+    return worst
+
+
+class CardGuard:
+    def __init__(self, policy: Policy) -> None:
+        self.sharing = Sharing(policy.sharing_loss)
+        self._policy = policy
+        self._watches: dict[int, _Watch] = {}
+        self._tenants: list[_Tenant] = []
+        self._now = 0.0
+        self._free = 0
+        """Beyond the reserve and every allowance."""
+
+    def decide(
+        self,
+        now: float,
+        pool: PoolReading,
+        occupants: Sequence[Occupant],
+        *,
+        returning: int = 0,
+        seen_out: bool = True,
+    ) -> list[Answer | Remedy]:
+        """`returning` is held by workers that have just ended or are idle."""
+        self._now = now
+        guarded = [(o, use) for o in occupants if o.started and (use := o.worker.card)]
+        self._watches = {o.lease: self._watches.get(o.lease) or _Watch() for o, _ in guarded}
+        self._tenants = tenants = [self._follow(now, o, use, seen_out) for o, use in guarded]
+        self.sharing.note(
+            now,
+            {o.lease: u for o, u in guarded if u.usual and u.stepping and not u.waits},
+        )
+        others = [o for o in occupants if o.started and not o.worker.card]
+        unspent = sum(t.allowed - t.occupant.used for t in tenants)
+        unspent += sum(max(o.order.needs.get(pool.id, 0) - o.used, 0) for o in others)
+        room = pool.capped(pool.free + pool.ours - pool.promised)
+        self._free = room - pool.ours - unspent - pool.reserve
+
+        for tenant in tenants:
+            if tenant.asked > pool.free + pool.ours and not tenant.use.between_steps:
+                # It could never have that. A search for a batch size or a workspace expects this.
+                tenant.asked, tenant.granted = 0, True
+        self._serve(arriving=any(not o.started and o.order.admitted for o in occupants))
+        remedies = [] if returning > pool.reserve else self._unblock(pool, occupants)
+        for tenant in tenants:
+            remedies += self._tell(tenant, pool)
+        return [*self._answers(), *remedies]
+
+    def _follow(self, now: float, occupant: Occupant, use: CardUse, seen_out: bool) -> _Tenant:
+        policy, watch, order = self._policy, self._watches[occupant.lease], occupant.order
+        peak = occupant.worker.peak.get(use.pool, 0)
+        size = max(peak, use.asked)
+        if use.steps != watch.steps or not use.usual:
+            watch.steps, watch.known, watch.rising_since = use.steps, peak, None
+        if size > watch.top:
+            watch.grew_at = now
+        watch.top = size
+        if use.usual and size > policy.leeway * watch.known:
+            watch.rising_since = watch.rising_since or now
+        watch.asking_since = (watch.asking_since or now) if use.asked else None
+        # Nobody waits, maybe for hours, on the margin of a trial that has stopped growing.
+        lately = max(_RISING_S, watch.grew_at - (watch.rising_since or now))
+        rising = watch.rising_since is not None and (use.asked or now - watch.grew_at < lately)
+        surprising = bool(rising) and not seen_out
+        upper = order.card_soon if use.stepping else order.card_upper
+        upper = int(policy.surprise_growth * size) if surprising else max(upper, use.asked)
+        allowed = max(use.allowed, 0 if use.asked else occupant.used)
+        return _Tenant(occupant, use, watch, allowed, use.asked, upper, surprising)
+
+    # Whether a state is safe
+
+    def _step_shortfall(self, changed: _Allowances, parked: Sequence[_Tenant] = ()) -> int:
+        """For every trial that is under way to reach the end of its step, after these changes."""
+        allowed = {t: changed.get(t, t.allowed) for t in self._tenants}
+        free = self._free - sum(count - t.allowed for t, count in allowed.items())
+        moving = [
+            t
+            for t in self._tenants
+            if t not in parked and (t in changed or not (t.is_parked or t.sidelined))
+        ]
+        backs = {t: max(allowed[t] - t.use.parked, 0) * bool(t.use.steps) for t in moving}
+        most = free + sum(backs.values())
+        needs = {t: max(min(t.upper - allowed[t], most - backs[t]), 0) for t in moving}
+        moving.sort(key=lambda t: t.place if t.surprising else (2, (needs[t], 0)))
+        return _shortfall(free, ((needs[t], backs[t]) for t in moving))
+
+    def _outgrowing(self) -> list[_Tenant]:
+        """Those that keep ever more between steps, while no order lets all run to their ends."""
+        needs = {t: max(t.occupant.order.card_upper - t.keeps, 0) for t in self._tenants}
+        order = sorted(self._tenants, key=lambda t: (needs[t], t.seniority))
+        free = self._free + sum(t.allowed - t.keeps for t in order)
+        whole = free + sum(t.keeps for t in order)
+        short = _shortfall(free, ((min(needs[t], whole - t.keeps), t.keeps) for t in order))
+        for tenant in order if not short else order[:1]:
+            tenant.watch.keeps = tenant.keeps
+        noise = self._policy.moment
+        return [t for t in order if t.keeps > t.watch.keeps + noise and t.watch.keeps]
+
+    # Granting
+
+    def _serve(self, *, arriving: bool) -> None:
+        tenants = self._tenants
+        for tenant in tenants:
+            if 0 < tenant.asked <= tenant.allowed and not tenant.is_parked:
+                self._grant(tenant, tenant.allowed)
+        outgrowing, blocked = self._outgrowing(), False
+        line = sorted((t for t in tenants if t.asked), key=lambda t: t.place)
+        for tenant in line:
+            if tenant in outgrowing and (tenant.is_parked or not tenant.use.steps):
+                tenant.sidelined, tenant.why = True, "others need the rest to finish"
+            elif tenant.is_parked and not self._has_turn(tenant):
+                tenant.why = f"more than {self.sharing.most_trials} at once gain nothing there"
+            elif blocked and tenant.is_parked:
+                continue
+            elif size := self._most_that_is_safe(tenant, last=tenant is line[-1] and not blocked):
+                self._grant(tenant, size)
+            else:
+                blocked |= self._make_way_for(tenant)
+        running = sorted(self._running(), key=lambda t: t.seniority)
+        for tenant in (*outgrowing, *running[self.sharing.most_trials or len(running) :]):
+            tenant.to_park = True
+        unsafe = self._step_shortfall({}) > 0
+        for tenant in tenants:
+            tenant.to_park |= unsafe or (arriving and self._excess(tenant) > 0)
+
+    def _running(self) -> list[_Tenant]:
+        return [t for t in self._tenants if t.use.usual and t.use.stepping and not t.is_parked]
+
+    def _has_turn(self, tenant: _Tenant) -> bool:
+        most = self.sharing.most_trials
+        return most is None or not tenant.use.usual or len(self._running()) < most
+
+    def _excess(self, tenant: _Tenant) -> int:
+        """What it would give up at no cost."""
+        use = tenant.use
+        usual = use.usual if use.stepping and use.usual else tenant.occupant.used
+        excess = 0 if tenant.asked else tenant.allowed - usual
+        return excess if excess > self._policy.moment else 0
+
+    def _most_that_is_safe(self, tenant: _Tenant, *, last: bool) -> int:
+        """The `last` in line gets a share of what is left, so that it seldom has to ask again."""
+        asked = tenant.asked
+        sizes = [asked] if tenant.is_parked else [int(asked * self._policy.leeway), asked]
+        if last and not tenant.surprising:
+            known = max(tenant.watch.known, sizes[0])
+            left = max(self._free - (known - tenant.allowed), 0)
+            sizes[:0] = [known + left // (2 * len(self._tenants) + 2)]
+        # A trial that is under way may go on while it makes nothing worse.
+        tolerated = 0 if tenant.is_parked else self._step_shortfall({})
+        return next((size for size in sizes if self._is_safe({tenant: size}, tolerated)), 0)
+
+    def _is_safe(
+        self, changed: _Allowances, tolerated: int = 0, parked: Sequence[_Tenant] = ()
+    ) -> bool:
+        taken = sum(count - tenant.allowed for tenant, count in changed.items())
+        return taken <= self._free and self._step_shortfall(changed, parked) <= tolerated
+
+    def _grant(self, tenant: _Tenant, size: int) -> None:
+        self._free -= size - tenant.allowed
+        tenant.allowed, tenant.asked, tenant.granted = size, 0, True
+
+    def _make_way_for(self, tenant: _Tenant) -> bool:
+        """Tells others to park, if that would let it go on."""
+        others = [t for t in self._tenants if t is not tenant and not t.is_parked]
+        behind = [
+            t
+            for t in others
+            if t.use.stepping
+            and not t.sidelined
+            and (not tenant.is_parked or t.seniority > tenant.seniority)
+        ]
+        trimmed = {t: t.allowed - self._excess(t) for t in others if self._excess(t)}
+        for parked in ([], behind):
+            changed = trimmed | {t: t.keeps for t in parked} | {tenant: tenant.asked}
+            if self._is_safe(changed, 0, parked):
+                for other in (*trimmed, *parked):
+                    other.to_park = True
+                return True
+        tenant.sidelined = True
+        return False
+
+    # When nobody can go on
+
+    def _unblock(self, pool: PoolReading, occupants: Sequence[Occupant]) -> list[Remedy]:
+        """A wait lasts only while a trial that is free to run makes progress."""
+        waiting = sorted((t for t in self._tenants if t.asked), key=lambda t: t.place)
+        leases = {tenant.occupant.lease for tenant in waiting}
+        free = [o for o in occupants if o.started and o.lease not in leases]
+        undisturbed = any(occupant.order.protected for occupant in occupants)
+        if not waiting or (any(t.granted for t in self._tenants) and not undisturbed):
+            return []
+        since = min(tenant.watch.asking_since or 0.0 for tenant in waiting)
+        patience = victims.patience([t.occupant for t in waiting], self._policy)
+        stuck = all(
+            min(max(o.worker.still, o.worker.overdue), self._now - since) > patience for o in free
+        )
+        if not (undisturbed or stuck or all(o.worker.stalled or o.worker.held for o in free)):
+            return []
+        first, lone = waiting[0], len(waiting) == 1 and not free
+        for tenant in waiting:
+            if lone or tenant.asked - tenant.allowed <= self._free + pool.reserve * (not free):
+                self._grant(tenant, tenant.asked)
+                return victims.blame_stalled(free)
+        if not (stuck or undisturbed):
+            return []
+        short = first.asked - first.allowed - self._free - pool.reserve
+        pressure = Pressure(max(self._free + pool.reserve, 0), pool.reserve)
+        holders = [occupant for occupant in occupants if occupant.used]
+        chosen = victims.choose(holders, first.occupant, max(short, 1))
+        return [victims.send_back(victim, pressure) for victim in chosen]
+
+    # Telling
+
+    def _waits(self, tenant: _Tenant) -> bool:
+        return bool(tenant.asked) and self._now - (tenant.watch.asking_since or 0) >= _PASSING_S
+
+    def _tell(self, tenant: _Tenant, pool: PoolReading) -> list[Remedy]:
+        lease, free = tenant.occupant.lease, format_bytes(max(self._free, 0))
+        if self._waits(tenant) == tenant.use.waits:
+            return []
+        if tenant.use.waits:
+            return [Remedy("release", lease, f"{free} of {pool.label} is unreserved")]
+        where = "it is parked between two steps" if tenant.is_parked else "an allocation waits"
+        more = tenant.asked - tenant.allowed
+        ahead = ", which trials ahead of it may need" * (more <= self._free)
+        why = tenant.why or f"{free} is unreserved{ahead}"
+        return [Remedy("hold", lease, f"{where} for {format_bytes(more)} of {pool.label}; {why}")]
+
+    def _answers(self) -> Iterable[Answer]:
+        for tenant in self._tenants:
+            use, waits = tenant.use, self._waits(tenant)
+            if tenant.granted or (tenant.to_park, waits) != (use.to_park, use.waits):
+                allowance = tenant.allowed if tenant.granted else None
+                yield Answer(tenant.occupant.lease, allowance, tenant.to_park, waits)
+            if tenant.granted:
+                tenant.watch.asking_since = None

@@ -1,0 +1,58 @@
+"""How many trials a card runs to advantage, by their step rates in more and in less company."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+
+from tune_headroom.core.readings import CardUse
+
+_KEPT_TRIALS = 32
+_FEWEST_STEPS = 2
+_FIRM_S = 5.0
+"""A crowd is judged only after so long, since others' start-ups slow it for a while."""
+_CLEARLY_MORE = 1.5
+
+
+class Sharing:
+    def __init__(self, tolerated_loss: float) -> None:
+        self.most_trials: int | None = None
+        self._loss = tolerated_loss
+        self._paces: dict[int, dict[int, tuple[int, float]]] = {}
+        """By lease, and by how many were stepping: its steps, and their seconds."""
+        self._marks: dict[int, tuple[CardUse, bool]] = {}
+        """Each trial's last step, and whether it ended in the present company."""
+        self._judged_at = -math.inf
+
+    def note(self, now: float, stepping: Mapping[int, CardUse]) -> None:
+        if stepping.keys() != self._marks.keys():
+            self._marks = {lease: (use, False) for lease, use in stepping.items()}
+        for lease, use in stepping.items():
+            last, counts = self._marks[lease]
+            if use.steps == last.steps:
+                continue
+            self._marks[lease] = (use, True)
+            if counts:
+                paces = self._paces.setdefault(lease, {})
+                steps, seconds = paces.get(len(stepping), (0, 0.0))
+                more = use.stepped_at - last.stepped_at
+                paces[len(stepping)] = (steps + use.steps - last.steps, seconds + more)
+        if now - self._judged_at >= _FIRM_S / 5:
+            self._paces = dict(list(self._paces.items())[-_KEPT_TRIALS:])
+            self._judged_at, self.most_trials = now, self._judge()
+
+    def _judge(self) -> int | None:
+        """The smallest company that does about as much as the best, if a larger one was tried."""
+        tables = self._paces.values()
+        firm = (n for paces in tables for n, (_, seconds) in paces.items() if seconds >= _FIRM_S)
+        crowd = max(firm, default=0)
+        sums: dict[int, list[float]] = defaultdict(lambda: [0.0, 0.0])
+        for paces in (paces for paces in tables if crowd in paces):
+            many, long = paces[crowd]
+            for count, (steps, seconds) in paces.items():
+                if count <= crowd and (weight := min(steps, many)) >= _FEWEST_STEPS and seconds:
+                    sums[count][0] += weight * steps / seconds * long / many
+                    sums[count][1] += weight
+        totals = {count: count * paces / weight for count, (paces, weight) in sums.items()}
+        enough = (1 - self._loss) * max(totals.values(), default=0.0)
+        fewest = min((count for count, total in totals.items() if total >= enough), default=crowd)
+        return fewest if crowd and fewest * _CLEARLY_MORE <= crowd else None
