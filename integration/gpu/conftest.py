@@ -45,8 +45,8 @@ def start_user(first_card, wait_for_free):
     """Start processes on the card, by default set up to share it. They end with the test."""
     users = []
 
-    def start(*, sharing=True):
-        env = sharing_environment({}) if sharing else {}
+    def start(*, sharing=True, **env):
+        env |= sharing_environment({}) if sharing else {}
         users.append(CardUser({**env, "CUDA_VISIBLE_DEVICES": first_card.uuid}))
         return users[-1]
 

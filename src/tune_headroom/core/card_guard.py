@@ -261,6 +261,9 @@ class CardGuard:
                 for other in (*trimmed, *parked):
                     other.to_park = True
                 return True
+        for other in others:
+            # It cannot be told how much of what such a one holds is cache.
+            other.to_park |= not other.use.stepping
         tenant.sidelined = True
         return False
 

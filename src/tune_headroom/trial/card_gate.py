@@ -135,6 +135,8 @@ class CardGate:
                 self._note_step(needed)
                 if due or card.to_park:
                     self._empty_cache()
+                    card.parked = self._held = self._most_in_step = _count()
+                    self._sampling = True
                 if card.to_park and self._wait_for_answer():
                     self._ask(max(card.usual or needed, self._held), between_steps=True)
 
@@ -151,8 +153,6 @@ class CardGate:
     def _empty_cache(self) -> None:
         began = time.monotonic()
         frameworks.release_cache()
-        self._card.parked = self._held = self._most_in_step = _count()
-        self._sampling = True
         self._spent += time.monotonic() - began
 
     def follow(self, use: frameworks.FrameworkUse) -> None:
@@ -162,13 +162,16 @@ class CardGate:
         self._card.peak = max(self._card.peak, frameworks.without_cache(self._most, use))
 
     def yield_unused(self) -> None:
-        """One that has no step to end still gives up what it was allowed and has not taken."""
-        card = self._card
-        if not card.to_park or card.is_stepping(self._slot.worked(time.monotonic())):
+        """One that has no step to end still gives up its cache, and what it has not taken."""
+        card, worked = self._card, self._slot.worked(time.monotonic())
+        if not card.to_park or card.is_asking or card.is_stepping(worked) or not self._applies:
             return
-        if self._applies and self._lock.acquire(blocking=False):
+        if self._lock.acquire(blocking=False):
             try:
-                if not card.is_asking and card.allowance > self._held:
+                if self._spent < _SAMPLING_SHARE * worked:
+                    self._empty_cache()
+                self._held = _count()
+                if not card.is_asking and card.allowance > self._held + _UNSEEN:
                     self._post(self._held, between_steps=False)
             finally:
                 self._lock.release()

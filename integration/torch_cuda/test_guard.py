@@ -1,0 +1,1 @@
+from integration.guarded_card import *  # noqa: F403
