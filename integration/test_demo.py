@@ -29,9 +29,11 @@ def test_the_demo_runs_from_a_wheel(no_cluster, tmp_path):
     )
     print(output)
     assert str(tmp_path / "site/tune_headroom/demo/headroom.yaml") in output
-    assert re.search(r"waits: it .* of host memory", output)
-    assert f"{TRIALS} of {TRIALS} trials finished" in output
-    assert "of the 1.50 GiB limit" in output
+    assert re.search(r"\d+ waited for memory", output)
+    assert f"{TRIALS} trials in" in output
+    assert len(re.findall(r"^ *\d+ .* (complete|stopped early) .*B", output, re.M)) == TRIALS
+    assert "limit 1.50 GiB" in output
+    assert len(output.splitlines()) < 40
     assert float(re.search(r"Best config: .*\(accuracy (.*)\)", output)[1]) > 0.9
 
     (folder,) = tmp_path.glob("headroom-demo-*")

@@ -1,6 +1,7 @@
 """Each diagnosis names its culprit on real Ray, and the fix that it advises works."""
 
 import csv
+import os
 import re
 import subprocess
 import sys
@@ -23,12 +24,13 @@ from tune_headroom import (
     MemoryAwareScheduler,
     StalledError,
     TooLargeToShipError,
+    trial_table,
 )
 from tune_headroom.diagnostics import watch
 from tune_headroom.units import GiB, MiB
 
 QUICK = {"mib": 1, "seconds": 0.05}
-FIGURES = ("headroom/host_peak", "headroom/waited_s")
+FIGURES = ("headroom/host_peak", "headroom/waited_s", "headroom/held_s")
 
 
 def fit(lab, trainable=trainables.steady, space=QUICK, config=None, **options):
@@ -73,7 +75,7 @@ def test_a_healthy_sweep_says_two_things_and_its_figures_reach_tunes_outputs(
     output = capsys.readouterr().out
     opening, summary = re.findall("^tune-headroom: .*", output, re.MULTILINE)
     assert "trials may use" in opening
-    assert "2 trials ended" in summary
+    assert "2 trials in" in summary
     assert "Waiting for memory" not in output
 
     assert (results.get_dataframe()["headroom/host_peak"] > 100 * MiB).all()
@@ -88,6 +90,78 @@ def test_a_healthy_sweep_says_two_things_and_its_figures_reach_tunes_outputs(
 
     assert max(gauges["tune_headroom_pool_used_bytes"]) > 100 * MiB
     assert gauges["tune_headroom_pool_used_bytes"][-1] == 0
+
+
+def test_a_second_sweep_starts_warm_though_its_data_has_doubled(lab, cluster, capfd):
+    data = lab.folder / "data"
+
+    def train(config):
+        mib = config["mib"] * int(data.read_text())
+        trainables.steady({**config, "mib": mib, "steps": 3, "seconds": 0.15})
+
+    def sweep(name, size, sizes=(100, 150, 200, 250), **settings):
+        data.write_text(str(size))
+        scheduler = MemoryAwareScheduler(config={"host": {"limit": "1GiB"}, **settings})
+        space = {"mib": tune.grid_search(list(sizes))}
+        results = lab.fit(train, space, scheduler=scheduler, run={"name": name})
+        assert finished(results, 3) == len(sizes)
+        return trial_table(results.experiment_path), said(capfd)[0]
+
+    first, opening = sweep("first", 1)
+    assert "First guesses" not in opening
+    doubled, opening = sweep("doubled", 2)
+    assert "First guesses come from the sweep first" in opening
+    assert doubled["host_expected"].iloc[0] == pytest.approx(first["host_peak"].iloc[0], rel=0.15)
+    assert "First guesses" not in sweep("other space", 1, sizes=[100])[1]
+    assert "First guesses" not in sweep("off", 1, sizes=[100], warm_start=False)[1]
+
+
+@pytest.mark.parametrize("ours", [True, False])
+def test_ray_tells_of_a_dead_worker_unless_the_guard_ended_it(lab, cluster, capsys, ours):
+    def train(config):
+        if config["dies"]:
+            block = b"x" * (600 << 20) if ours else os._exit(1)
+            time.sleep(len(block))
+        trainables.steady({**config, "mib": 1})
+
+    scheduler = MemoryAwareScheduler(config={"host": {"limit": "400MiB"}})
+    lab.fit(train, {"dies": tune.grid_search([True, False])}, scheduler=scheduler)
+    output = capsys.readouterr().out
+    assert ("as too large" in output) == ours
+    assert ("A worker died" in output) != ours
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["class", "saves", "neither"])
+def test_the_advice_on_checkpoints_suits_the_trainable(lab, cluster, kind):
+    def result(step):
+        if step == 2 and not (failed := lab.folder / "failed").exists():
+            failed.touch()
+            raise MemoryError
+        return {"loss": 1, "epoch": step, "done": step == 3}
+
+    class Steps(tune.Trainable):
+        def step(self):
+            return result(self.iteration)
+
+    def train(config):
+        for step in range(4):
+            saved = tune.Checkpoint(tempfile.mkdtemp(dir=lab.folder)) if kind == "saves" else None
+            tune.report(result(step), checkpoint=saved)
+
+    fit(lab, Steps if kind == "class" else train)
+    [advice] = notes(lab, "no-checkpoint")
+    assert ("save_checkpoint" in advice) == (kind == "class")
+    assert ("checkpoint=" in advice) == (kind == "neither")
+
+
+def test_observing_tells_what_enforcing_would_have_changed(lab, cluster, capsys):
+    config = {"mode": "observe", "host": {"limit": "600MiB"}}
+    fit(lab, space={"mib": 300, "steps": 6}, config=config, num_samples=2)
+    output = capsys.readouterr().out
+    assert "and may use 600 MiB of host memory, set by host.limit" in output
+    assert re.search("was passed after .* would have made about 1 trial wait", output)
+    assert "a fixed cap of 1 would have been safe" in output
 
 
 def test_a_trainable_too_large_to_ship_names_its_global(lab, cluster):

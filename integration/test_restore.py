@@ -168,7 +168,7 @@ def test_a_raised_limit_revives_what_was_too_large(cluster, lab, capsys):
 
     capsys.readouterr()
     assert "400 MiB under host.limit" in restored(lab).fit()[0].metrics["headroom"]["reason"]
-    assert "Too large: resumable" in capsys.readouterr().out
+    assert "1 too large" in capsys.readouterr().out
     assert len(lab.events("start")) == 1
 
     settings.write_text(f"host: {{limit: {2 * TOO_MUCH}MiB}}")

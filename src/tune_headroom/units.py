@@ -6,6 +6,10 @@ GiB = 2**30
 TiB = 2**40
 
 
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
 def format_bytes(count: float) -> str:
     for name, unit in (("TiB", TiB), ("GiB", GiB)):
         if abs(count) >= unit:
@@ -30,4 +34,4 @@ def format_seconds(seconds: float) -> str:
         return f"{seconds / 3600:.1f} h"
     if seconds >= 120:
         return f"{seconds / 60:.{int(seconds < 597)}f} min"
-    return f"{seconds:.0f} s"
+    return f"{seconds:.{int(0 < seconds < 0.95)}f} s"

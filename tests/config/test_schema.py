@@ -16,7 +16,7 @@ SAMPLES = {
     "wait_timeout: {}": "90s|30 min|1h30m|2H|45|0|-1|soon|5ms|null",
     "mode: {}": "observe|Enforce|off|null",
     "version: {}": "1|2|0|null",
-    "warm_start: {}": "old|s3://bucket/old|''|[a]",
+    "warm_start: {}": "old|false|off|s3://bucket/old|''|[a]",
     "{}": "|host:|host: 2g|hots: {}|host: {limt: 2g}|[]",
 }
 

@@ -35,6 +35,8 @@ def test_sections_may_share_settings(load):
 def test_warm_start_is_relative_to_the_file(load, tmp_path):
     assert load("warm_start: 2026-01-02").warm_start == str(tmp_path / "2026-01-02")
     assert load("warm_start: ../old").warm_start == str(tmp_path.parent / "old")
+    assert load("warm_start: ./off").warm_start == str(tmp_path / "off")
+    assert [load(f"warm_start: {text}").warm_start for text in ("Off", "true", "")] == [0, 1, 1]
     assert load("warm_start: s3://bucket/old").warm_start == "s3://bucket/old"
 
 

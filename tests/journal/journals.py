@@ -5,6 +5,7 @@ import json
 import random
 from pathlib import Path
 
+from tune_headroom.journal.history import History
 from tune_headroom.units import GiB, MiB
 
 FORMAT_1 = Path(__file__).with_name("format_1")
@@ -15,19 +16,20 @@ MARKUP = '</script><img src=x onerror="document.title=1"><a href="#x">[bold]{{7*
 class Script:
     """One run's records. Each call takes the seconds since the run began."""
 
-    def __init__(self, began=1_800_000_000.0, *, node="n1", host="127.0.0.1", room=8 * GiB):
+    def __init__(
+        self, began=1_800_000_000.0, *, node="n1", host="127.0.0.1", room=8 * GiB, **start
+    ):
         self.records, self.began, self.room, self.pool = [], began, room, f"{node}/host"
-        self.add(0, "start", format=1)
+        self.add(0, "start", format=1, **start)
         self.add_pool(self.pool, "host", "host memory", host)
 
     def add(self, time, event, **fields):
         self.records.append({"t": self.began + time, "event": event, **fields})
 
-    def add_pool(self, pool, kind, label, host="127.0.0.1"):
+    def add_pool(self, pool, kind, label, host="127.0.0.1", **more):
         about = {"limit": 64 * GiB, "source": "physical memory", "cap": self.room}
-        self.add(
-            0, "pool", pool=pool, kind=kind, label=label, node=host, resources={"CPU": 8}, **about
-        )
+        about |= {"resources": {"CPU": 8}, **more}
+        self.add(0, "pool", pool=pool, kind=kind, label=label, node=host, **about)
 
     def queue(self, time, trial, name=None, **settings):
         name = name or f"train_{trial}"
@@ -46,6 +48,18 @@ class Script:
 
     def end(self, time, trial, outcome="complete", **peaks):
         self.add(time, "end", trial=trial, outcome=outcome, peaks=peaks, worked=1.0)
+
+    def run(self, trial, start, end, size=GiB, *, asks=None, gpu=0, **facts):
+        """One attempt, with the sample that shows it."""
+        self.queue(start, trial)
+        self.records[-1]["resources"] = asks or {"CPU": 1}
+        self.decide(start, "admit", trial)
+        self.sample(start, {trial: size})
+        self.end(end, trial, host=size, **({"gpu": gpu} if gpu else {}))
+        self.records[-1] |= {"worked": end - start, **facts}
+
+    def history(self):
+        return History(sorted(self.records, key=lambda record: record["t"]))
 
     def save(self, folder):
         folder.mkdir(exist_ok=True)

@@ -109,3 +109,13 @@ def test_a_spike_between_samples_is_the_peak():
     script.sample(2, {"a": GiB})
     script.records[-1]["peak"] = 3 * GiB
     assert History(script.records).pools[0].fullest().peak == 3 * GiB
+
+
+def test_a_hold_that_is_heard_of_late_is_told_before_the_end():
+    script = Script()
+    script.run("a", 0, 5)
+    script.decide(6, "hold", "a")
+    script.decide(6, "release", "a")
+    events = script.history().trials["a"].events
+    assert [event.action for event in events] == ["queue", "admit", "hold", "release", "end"]
+    assert sorted(event.time for event in events) == [event.time for event in events]

@@ -27,8 +27,8 @@ def test_format_1_is_still_read():
 
 
 def test_format_1_still_teaches_a_later_sweep():
-    lessons = list(recorder.lessons(journal.read(str(FORMAT_1))))
-    assert [(settings["width"], lesson.sizes["host"]) for _, settings, lesson in lessons] == [
+    lessons = list(recorder.lessons(journal.read(str(FORMAT_1)), "past"))
+    assert [(each.settings["width"], each.lesson.sizes["host"]) for each in lessons] == [
         (128, (1300 * MiB, False)),
         (64, (700 * MiB, True)),
         (128, (1400 * MiB, True)),

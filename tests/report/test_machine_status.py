@@ -43,9 +43,13 @@ def test_this_machine_is_read_with_its_raylets_threshold_and_its_sweeps(tmp_path
     raylet = SimpleNamespace(pid=9, info={"name": "raylet"}, environ=lambda: environ)
     monkeypatch.setattr(psutil, "process_iter", lambda _: [raylet])
     monkeypatch.setattr("tune_headroom.node.registry.shared_directory", lambda: tmp_path)
-    Registry("other").post(Entry("abc", held={"host": GiB}, wanted={"host": 2 * GiB}))
+    Registry("other").post(
+        Entry("abc", name="resnet", held={"host": GiB}, wanted={"host": 2 * GiB})
+    )
     text = describe(machine_status.read())
-    assert "1.00 GiB  in the trials of abc, which reserves 0 B more, and waits for 2.00 GiB" in text
+    assert (
+        "1.00 GiB  in the trials of resnet, which reserves 0 B more, and waits for 2.00 GiB" in text
+    )
     if psutil.LINUX:
         assert "set by Ray's memory monitor (1% of" in text
         assert "raylet 9" in text

@@ -59,8 +59,9 @@ class _Section(BaseModel):
         return dict(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # Settings that were added after the pickle was made take their defaults.
-        super().__setstate__(BaseModel.__getstate__(self.model_construct(**state)))
+        # Settings that were left out, or added after the pickle was made, take their defaults.
+        given = {name: value for name, value in state.items() if value is not None}
+        super().__setstate__(BaseModel.__getstate__(self.model_construct(**given)))
 
 
 class PoolSettings(_Section):
@@ -104,8 +105,9 @@ class HeadroomConfig(_Section):
     )
     host: PoolSettings = Field(default_factory=PoolSettings, description="Each node's memory.")
     gpu: PoolSettings = Field(default_factory=PoolSettings, description="Each card's memory.")
-    warm_start: values.Location | None = Field(
-        default=None, description="An earlier experiment's folder or journal to learn from."
+    warm_start: values.WarmStart = Field(
+        default=True,
+        description="Whether first guesses come from the latest matching sweep, or from which one.",
     )
     wait_timeout: values.Duration | None = Field(
         default=None, description="How long the sweep may wait with nothing running."

@@ -50,8 +50,7 @@ def _read_mode(value: object) -> str:
 
 
 def _read_switch(value: object) -> bool:
-    # YAML 1.2 reads `off` and `no` as text.
-    if (switch := _SWITCHES.get(str(value).strip().lower())) is None:
+    if (switch := switch_of(value)) is None:
         raise ValueError("is neither on nor off; write true or false")
     return switch
 
@@ -82,17 +81,26 @@ def _read_hint(value: object) -> object:
 
 
 def locate(location: str, base: Path) -> str:
-    """A URI as it is, or a path taken from `base`."""
-    if "://" in location or not location.strip():
+    """A URI or a switch as it is, or a path taken from `base`."""
+    if "://" in location or not location.strip() or switch_of(location) is not None:
         return location
     # Unlike Path.expanduser, this leaves a folder such as "~old" alone and does not raise.
     return str(base / os.path.expanduser(location))  # noqa: PTH111
 
 
-def _read_location(value: object) -> str:
+def switch_of(value: object) -> bool | None:
+    # YAML 1.2 reads `off` and `no` as text.
+    return _SWITCHES.get(str(value).strip().lower())
+
+
+def _read_warm_start(value: object) -> str | bool:
+    if isinstance(value, bool | str) and (switch := switch_of(value)) is not None:
+        return switch
     location = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(location, str) or not location.strip() or "\0" in location:
-        raise ValueError("is not a path or URI; name an earlier experiment's folder or journal")
+        raise ValueError(
+            "is not a path or URI; name an earlier experiment's folder or journal, or write false"
+        )
     # Absolute, so that it still holds when the config is restored from another directory.
     return location if "://" in location else os.path.realpath(locate(location, Path()))
 
@@ -158,8 +166,10 @@ Reserve = Annotated[
 Hint = Annotated[
     Size | HintFunction, PlainValidator(_read_hint), _AS_TEXT, _one_of(*_ABSOLUTE, _ZERO)
 ]
-Location = Annotated[
-    str, PlainValidator(_read_location), _one_of({"type": "string", "pattern": r"\S"})
+WarmStart = Annotated[
+    str | bool,
+    PlainValidator(_read_warm_start),
+    _one_of({"type": "boolean"}, {"type": "string", "pattern": r"\S"}),
 ]
 Duration = Annotated[
     float,

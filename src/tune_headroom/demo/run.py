@@ -10,18 +10,22 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
 
 from tune_headroom.demo import SETTINGS, SLOTS, TRIALS
 from tune_headroom.journal.files import JournalError
-from tune_headroom.journal.history import FINISHED, History
+from tune_headroom.journal.history import ACTIVE, History
 from tune_headroom.offline import quiet_environment
 from tune_headroom.report.page import write_report
+from tune_headroom.report.summary import summarise
 from tune_headroom.report.table import describe_value
-from tune_headroom.units import format_bytes
+from tune_headroom.units import format_bytes, format_seconds
 
 _LOOK_EVERY_S = 0.5
 _GRACE_S = 10.0
-_TOLD = ("wait", "admit", "hold", "release", "pause", "evict", "end", "too_large")
+_COLOURS = {"running": "blue", "waiting": "yellow", "held": "magenta", "complete": "green"}
 _VARIABLES = {
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
@@ -41,15 +45,14 @@ def run_demo(parent: Path | None, echo: Callable[[str], None]) -> None:
     folder = Path(tempfile.mkdtemp(prefix="headroom-demo-", dir=parent)).absolute()
     echo(f"Tuning a scikit-learn classifier: {TRIALS} trials under ASHA and Optuna, {SLOTS} slots.")
     echo(f"Settings, from {SETTINGS}:\n\n{SETTINGS.read_text()}\nStarting Ray...")
-    log, told = folder / "demo.log", dict[str, int]()
-    with _sweep(folder, log) as process:
+    log = folder / "demo.log"
+    with _sweep(folder, log) as process, Live(auto_refresh=False) as live:
         status = None
         while status is None:
             time.sleep(_LOOK_EVERY_S)
             status = process.poll()
             with suppress(JournalError):  # There is none until the sweep begins.
-                for line in _news(History.read(folder), told):
-                    echo(line)
+                live.update(table_of(History.read(folder), time.time()), refresh=True)
     if status:
         last_words = "\n".join(log.read_text(errors="replace").splitlines()[-20:])
         raise DemoError(f"the sweep failed. The end of {log}:\n{last_words}")
@@ -90,28 +93,36 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
         process.wait()
 
 
-def _news(history: History, told: dict[str, int]) -> list[str]:
-    """`told` has how many of each trial's events were seen before, and is brought up to date."""
-    news = []
-    for trial in history.trials.values():
-        news += [(e, trial.id) for e in trial.events[told.get(trial.id, 0) :] if e.action in _TOLD]
-        told[trial.id] = len(trial.events)
-    news.sort(key=lambda item: item[0].time)
-    return [f"{event.time - history.began:5.1f} s  {trial}  {event.text}" for event, trial in news]
+def table_of(history: History, now: float) -> Table:
+    """The trials so far, and the memory that they hold together."""
+    table = Table("trial", "rows", "features", "state", "waited", "peak", "now", "", box=None)
+    if not history.pools:
+        return table
+    sample = history.pools[0].samples[-1]
+
+    def memory(size: int) -> tuple[str, ProgressBar | str]:
+        bar = ProgressBar(sample.room, size, width=12, complete_style="blue")
+        return (format_bytes(size), bar) if size else ("", "")
+
+    for number, trial in enumerate(history.trials.values(), 1):
+        waited, peak = trial.seconds(("waiting", "held"), now), trial.peaks.get("host")
+        table.add_row(
+            str(number),
+            *(f"{trial.settings.get(name, 0):,}" for name in ("rows", "features")),
+            f"[{_COLOURS.get(trial.state, 'default')}]{trial.state}",
+            format_seconds(waited) if waited >= 0.1 else "",
+            format_bytes(peak) if peak else "",
+            *memory(sample.trials.get(trial.id, 0) * (trial.state in ACTIVE)),
+        )
+    limit, peak = format_bytes(sample.room), history.pools[0].fullest().peak
+    in_all = memory(0 if history.ended else sample.ours)
+    table.add_row("all", "", "", f"limit {limit}", "", format_bytes(peak), *in_all, style="bold")
+    return table
 
 
 def _outcome(folder: Path) -> Iterator[str]:
-    history = History.read(folder)
-    trials = history.trials.values()
-    finished = sum(trial.state in FINISHED for trial in trials)
-    waited = sum(trial.count("wait") > 0 for trial in trials)
-    yield f"\n{finished} of {len(trials)} trials finished, and {waited} waited for memory."
-    fullest = history.pools[0].fullest()
-    largest = sum(sorted(trial.peaks.get("host", 0) for trial in trials)[-SLOTS:])
-    yield (
-        f"Peak memory: {format_bytes(fullest.peak)} of the {format_bytes(fullest.room)} limit. "
-        f"The {SLOTS} largest trials together would have taken {format_bytes(largest)}."
-    )
+    yield ""
+    yield from summarise(History.read(folder))
     logs = (path.read_text().splitlines() for path in folder.glob("*/result.json"))
     best = max((json.loads(log[-1]) for log in logs if log), key=lambda r: r.get("accuracy", 0))
     config = ", ".join(f"{name}={describe_value(value)}" for name, value in best["config"].items())

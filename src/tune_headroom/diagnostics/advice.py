@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from tune_headroom.core.ledger import Ledger
 from tune_headroom.core.state import Node
+from tune_headroom.estimate import sharing
 from tune_headroom.units import format_bytes
 
 _ENOUGH_TRIALS = 3
@@ -33,11 +34,14 @@ def _fraction_is_the_cap(ledger: Ledger, node: Node) -> str | None:
     if demand.gpus > 1 or any(node.has_share(card, demand) for card in node.cards.values()):
         return None
     card = max(node.cards.values(), key=lambda card: card.usable())
-    allowed, fitting = int(1 / demand.gpus + 1e-6), min(card.usable() // typical, 100)
-    if fitting < 1.5 * allowed or fitting <= allowed + (allowed > 1):
+    allowed, fitting = int(1 / demand.gpus + 1e-6), card.usable() // typical
+    others = (node.resources[name] / n for name, n in demand.resources if n and name != "GPU")
+    advised = sharing.worth_trying(allowed, fitting, *(n / len(node.cards) for n in others))
+    if advised < 1.5 * allowed or advised <= allowed + (allowed > 1):
         return None
     return (
         f'{{"gpu": {demand.gpus:g}}} lets {allowed} run on a card, but {fitting} trials of the '
         f"usual {format_bytes(typical)} fit in its {format_bytes(card.usable())}. Ask for "
-        f'{{"gpu": {int(1000 / fitting) / 1000:g}}}: bytes still decide which trials run.'
+        f'{{"gpu": {sharing.fraction_for(advised):g}}}, unless nvidia-smi shows that the card is '
+        "always busy."
     )

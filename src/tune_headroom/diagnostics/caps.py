@@ -41,6 +41,12 @@ def on_caps(
     possible = min([fitting, *(most for name, most in allowed.items() if name != cap)])
     if len(running) < allowed[cap] or possible < _WORTHWHILE_GAIN * allowed[cap]:
         return None
+    used = [count for attempt in running if (count := cpus_used(attempt)) is not None]
+    if any(used) and all(node.cores for node in nodes):
+        # Ray may have been told of more CPUs than there are cores.
+        possible = min(possible, int(sum(n.cores or 0 for n in nodes) * len(used) / sum(used)))
+    if possible < _WORTHWHILE_GAIN * allowed[cap]:
+        return None
 
     but = f"lets {allowed[cap]} run at once, but {fitting} trials of {format_bytes(peak)} fit"
     if cap == "max_concurrent":
@@ -54,7 +60,6 @@ def on_caps(
             "trial's resources: each trial is admitted by the bytes that it really needs."
         )
     if cap == "CPU" and asked[cap] > 1:
-        used = [count for attempt in running if (count := cpus_used(attempt)) is not None]
         enough = max(math.ceil(1.25 * max(used, default=asked[cap])), 1)
         if _WORTHWHILE_GAIN * enough <= asked[cap]:
             return (

@@ -1,6 +1,6 @@
-"""What a sweep prints: an opening line, what the user must know at once, and a summary."""
+"""What a sweep says as it runs: an opening line, and what the user must know at once."""
 
-from collections import Counter
+import logging
 from collections.abc import Collection
 
 from tune_headroom.core.decisions import Decision
@@ -8,13 +8,26 @@ from tune_headroom.core.pool import Pool
 from tune_headroom.core.state import Node
 from tune_headroom.journal.files import Journal
 from tune_headroom.terminal import say
-from tune_headroom.units import format_bytes, format_seconds
+from tune_headroom.units import count as count
+from tune_headroom.units import format_apart, format_bytes
 
-_UNFIT = {"too_large": "Too large", "crowded_out": "Crowded out", "decline": "Not run"}
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+_UNFIT = ("too_large", "crowded_out", "decline")
+_NEEDS_NOBODY = (
+    *(
+        "opening",
+        "warm-start",
+        "allocators",
+        "requeue",
+        "rerun",
+        "revived",
+        "turn",
+        "terminate",
+        "no-checkpoint",
+    ),
+    *("cap", "gpu-fraction", "long-choice"),
+)
+_LEVELS = {"stall": logging.ERROR, **dict.fromkeys(_NEEDS_NOBODY, logging.INFO)}
+"""By a message's code. Any other is a warning."""
 
 
 def describe_limit(pool: Pool) -> str:
@@ -25,20 +38,22 @@ def describe_limit(pool: Pool) -> str:
     return f"{format_bytes(max(pool.room, 0))} of {reading.label}, {where} {reading.source}"
 
 
+def _say(code: str, message: str) -> None:
+    say(message, _LEVELS.get(code, logging.WARNING), code)
+
+
 class Narrator:
     def __init__(self, journal: Journal, *, enforce: bool) -> None:
         self.too_large: dict[str, Decision] = {}
         self.names: dict[str, str] = {}
-        """Of the trials that have not ended, and of those that the summary lists."""
+        """Of the trials that have not ended, or may yet be revived."""
+        self.opened = False
         self._journal = journal
         self._enforce = enforce
-        self.opened = False
         self._asides: list[str] = []
         self._said: set[str] = set()
-        self._counts: Counter[str] = Counter()
-        self._restarted: dict[str, None] = {}
-        self._most_at_once = 0
-        self._peaks: dict[str, tuple[int, int, str]] = {}
+        self._caps: dict[str, tuple[int, int]] = {}
+        """By host: the user's limit, and what shared libraries have left of it."""
 
     def once(self, code: str, message: str) -> None:
         if code not in self._said:
@@ -47,7 +62,7 @@ class Narrator:
 
     def note(self, code: str, message: str) -> None:
         self._journal.write("note", code=code, message=message)
-        say(message)
+        _say(code, message)
 
     def aside(self, code: str, message: str) -> None:
         """Said once, as part of the opening line if that is still to come."""
@@ -56,11 +71,9 @@ class Narrator:
         elif code not in self._said:
             self._said.add(code)
             self._journal.write("note", code=code, message=message)
-            self._asides.append(f" Also, {message}")
+            self._asides.append(f" {message[0].upper()}{message[1:]}")
 
     def open(self, nodes: Collection[Node], *, with_cards: bool) -> None:
-        if self.opened:
-            return
         self.opened = True
         largest = max(nodes, key=lambda node: node.host.room)
         limits = describe_limit(largest.host)
@@ -70,88 +83,72 @@ class Narrator:
             limits += f", the most of {len(largest.cards)} cards" if len(largest.cards) > 1 else ""
         where = f" on the largest of {len(nodes)} nodes" if len(nodes) > 1 else ""
         mode = "" if self._enforce else " Observing only: nothing is held back or recovered."
-        say(f"trials{where} may use {limits}.{mode}{''.join(self._asides)}")
+        _say("opening", f"trials{where} may use {limits}.{mode}{''.join(self._asides)}")
 
     def node(self, node: Node) -> None:
+        if (cap := node.host.reading.cap) is not None:
+            self._caps[node.host.id] = (self._caps.get(node.host.id, (cap,))[0], cap)
         for pool in node.pools:
-            if pool.reading.ours > self._peaks.get(pool.id, (0,))[0]:
-                self._peaks[pool.id] = (pool.reading.ours, pool.room, pool.reading.label)
+            if not self._enforce and pool.reading.ours > pool.room:
+                held, _ = format_apart(pool.reading.ours, pool.room)
+                self.once(
+                    "limit-passed",
+                    f"trials hold {held}, and may use {describe_limit(pool)}. Enforcing would "
+                    "have kept them within that.",
+                )
 
-    def running(self, trials: int) -> None:
-        self._most_at_once = max(self._most_at_once, trials)
+    def _name(self, trial: str) -> str:
+        return self.names.get(trial, trial)
 
     def decision(self, decision: Decision) -> None:
-        self._counts[decision.action] += 1
-        name = self.names.get(decision.trial, decision.trial)
-        if decision.action in _UNFIT:
+        action, name, reason = decision.action, self._name(decision.trial), decision.reason
+        if action in _UNFIT:
             self.too_large[decision.trial] = decision
-        if decision.action == "too_large":
-            say(f"stopped {name} as too large: {decision.reason}.")
-        elif decision.action == "crowded_out":
-            say(f"stopped {name} for now: {decision.reason}. It runs again if they leave.")
-        elif decision.action == "turn":
+        if action == "too_large":
+            whole, left = self._caps.get(decision.pool or "", (0, 0))
+            if left < whole and reason.endswith("host.limit"):
+                reason += f" of {format_bytes(whole)}, beside the libraries that trials share"
+            _say(action, f"stopped {name} as too large: {reason}.")
+        elif action == "crowded_out":
+            _say(action, f"stopped {name} for now: {reason}. It runs again if they leave.")
+        elif action == "decline":
+            self.once(action, f"{name} is not run: {reason}. The report lists any others.")
+        elif action == "turn":
             self.once(
-                "turn",
-                f"held trials go ahead of {name}: {decision.reason}. From here on each trial's "
-                "peak is reserved.",
+                action,
+                f"held trials go ahead of {name}: {reason}. From here on each trial's peak is "
+                "reserved.",
             )
-        elif decision.action == "terminate":
-            say(f"ending what {name} left behind: {decision.reason}.")
+        elif action == "terminate":
+            _say(action, f"ending what {name} left behind: {reason}.")
 
     def requeued(self, verdict: Decision) -> None:
-        self._restarted[verdict.trial] = None
         for_memory = verdict.action == "requeue"
-        size = f" at {format_bytes(verdict.bytes)}" if verdict.bytes and for_memory else ""
-        name, how = (
-            self.names.get(verdict.trial, verdict.trial),
-            "" if for_memory else ", undisturbed",
-        )
-        say(f"{name} will run again{how}: {verdict.reason}{size}.")
+        how = "" if for_memory else ", undisturbed"
+        size = f" It needs at least {format_bytes(verdict.bytes)}." * (verdict.bytes > 0)
+        again = f"{self._name(verdict.trial)} will run again{how}: {verdict.reason}."
+        _say(verdict.action, again + size * for_memory)
 
     def revived(self, trial: str) -> None:
         del self.too_large[trial]
         self.note("revived", f"{self.names[trial]} will run again: there is more room now.")
 
-    def started_over(self, trial: str, reports: int) -> None:
+    def started_over(self, trial: str, reports: int, *, is_class: bool, saves: bool) -> None:
+        if is_class:
+            remedy = "give its class save_checkpoint and load_checkpoint"
+        elif saves:
+            remedy = "have it load tune.get_checkpoint() before its first report"
+        else:
+            remedy = (
+                "pass checkpoint= to tune.report() and load tune.get_checkpoint(). Lightning's own "
+                "ModelCheckpoint is not a Tune checkpoint"
+            )
         self.once(
             "no-checkpoint",
-            f"{self.names.get(trial, trial)} starts over, and repeats {count(reports, 'report')}. "
-            "A Tune checkpoint would have kept its work: pass checkpoint= to tune.report() and "
-            "load tune.get_checkpoint(). Lightning's own ModelCheckpoint is not one.",
+            f"{self._name(trial)} starts over, and repeats {count(reports, 'report')}. To keep a "
+            f"trial's work, {remedy}.",
         )
 
-    def forget(self, trial: str, status: str, *, waited: bool) -> None:
-        self._counts[status] += trial not in self.too_large
-        self._counts["waited"] += waited
-        if trial not in self.too_large and trial not in self._restarted:
+    def forget(self, trial: str) -> None:
+        if trial not in self.too_large:
             self.names.pop(trial, None)
-
-    def summarise(self, seconds: float) -> None:
-        counts = self._counts
-        parts = [f"{count(counts['TERMINATED'], 'trial')} ended in {format_seconds(seconds)}"]
-        parts.append(f"up to {self._most_at_once} at once")
-        for key, text in (
-            ("waited", "{} waited for memory"),
-            ("hold", "holds: {}"),
-            ("pause", "pauses: {}"),
-            ("ERROR", "{} failed for other reasons"),
-        ):
-            parts += [text.format(counts[key])] if counts[key] else []
-        lines = [", ".join(parts) + "."]
-        for peak, room, label in self._fullest():
-            lines.append(f"Peak of {label}: {format_bytes(peak)} of {format_bytes(room)}.")
-        if self._restarted:
-            names = ", ".join(self.names.get(trial, trial) for trial in self._restarted)
-            lines.append(f"Ran again: {names}.")
-        for trial, decision in self.too_large.items():
-            verdict = _UNFIT[decision.action]
-            lines.append(f"{verdict}: {self.names.get(trial, trial)}: {decision.reason}.")
-        self._journal.write("summary", lines=lines)
-        say("\n  ".join([*lines, f"Journal: {self._journal.location}"]))
-
-    def _fullest(self) -> list[tuple[int, int, str]]:
-        """The fullest host, and the fullest card."""
-        by_kind = {}
-        for peak in sorted(self._peaks.values(), key=lambda peak: peak[0] / max(peak[1], 1)):
-            by_kind[peak[2].startswith("GPU")] = peak
-        return [by_kind[kind] for kind in sorted(by_kind)]

@@ -1,5 +1,6 @@
 """Passes what happens in a sweep on to its journal, and to its user."""
 
+from collections import defaultdict
 from typing import Any
 
 from tune_headroom.core.decisions import Decision
@@ -21,7 +22,8 @@ class Observer:
         self._narrator = narrator
         self._watch = watch
         self._faults = faults
-        self._waited: set[str] = set()
+        self.told: defaultdict[str, dict[str, Any]] = defaultdict(dict)
+        """By trial, what the record of its attempt's end is to hold beyond the ledger's facts."""
         self._last_end: Conclusion | None = None
 
     def record(self, entry: Instruction) -> None:
@@ -30,7 +32,8 @@ class Observer:
             self._faults.note("planning by sizes", entry.error, then)
         elif isinstance(entry, Conclusion):
             self._last_end = entry
-            self._recorder.ended(entry.attempt, entry.outcome, entry.lesson)
+            told = self.told.pop(entry.attempt.ticket.trial, {})
+            self._recorder.ended(entry.attempt, entry.outcome, entry.lesson, **told)
         else:
             self._decision(entry)
 
@@ -38,8 +41,6 @@ class Observer:
         self._recorder.decision(decision, **self._details(decision))
         self._narrator.decision(decision)
         self._watch.decision(decision)
-        if decision.action == "wait":
-            self._waited.update(self._ledger.waiting())
         # A verdict comes straight after the end of the attempt that it is on.
         if (end := self._last_end) is not None:
             if decision.action in ("requeue", "rerun") and end.outcome != "paused":
@@ -57,5 +58,4 @@ class Observer:
 
     def finished(self, trial: str, status: str) -> None:
         self._recorder.journal.write("finish", trial=trial, status=status)
-        self._narrator.forget(trial, status, waited=trial in self._waited)
-        self._waited.discard(trial)
+        self._narrator.forget(trial)

@@ -5,7 +5,7 @@ import os
 import posixpath
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -36,7 +36,9 @@ class Journal:
         self._remote = None if isinstance(filesystem, pyarrow.fs.LocalFileSystem) else filesystem
         self._path = Path(folder if self._remote is None else staging, name)
         self._file: int | None = None
-        self._torn = self._warned = False
+        self._torn = False
+        self.is_whole = True
+        """No write has failed."""
 
     def write(self, event: str, **fields: Any) -> None:
         record = {"t": round(time.time(), 3), "event": event, **fields}
@@ -48,6 +50,12 @@ class Journal:
             self._torn = os.write(self._file, line.encode()) < len(line)
         except OSError as error:
             self._complain(error)
+
+    def records(self) -> list[Record]:
+        """Those of this run that reached the file."""
+        with suppress(OSError):
+            return list(parse(self._path.read_bytes()))
+        return []
 
     def close(self) -> None:
         if self._file is None:
@@ -62,9 +70,12 @@ class Journal:
                 self._complain(error)
 
     def _complain(self, error: Exception) -> None:
-        if not self._warned:
-            self._warned = True
-            say(f"cannot write the journal ({error}). The sweep goes on without those records.")
+        if self.is_whole:
+            self.is_whole = False
+            message = (
+                f"cannot write the journal ({error}). The sweep goes on without those records."
+            )
+            say(message, code="journal")
 
 
 def find(location: str, filesystem: pyarrow.fs.FileSystem | None = None) -> tuple[Any, list[str]]:
@@ -99,9 +110,9 @@ def read(location: str, filesystem: pyarrow.fs.FileSystem | None = None) -> Iter
         )
     for path in paths:
         with filesystem.open_input_stream(path) as stream:
-            lines = stream.read().splitlines()
+            content = stream.read()
         records = 0
-        for record in _parse(lines):
+        for record in parse(content):
             if record["event"] == "start" and record.get("format") != FORMAT:
                 raise JournalError(
                     f"{path} is in format {record.get('format')}, and this release reads "
@@ -109,12 +120,22 @@ def read(location: str, filesystem: pyarrow.fs.FileSystem | None = None) -> Iter
                 )
             records += 1
             yield record
-        if len(lines) > 1 and not records:
+        if not records and len(content.splitlines()) > 1:
             raise JournalError(f"{path} is not a tune-headroom journal")
 
 
-def _parse(lines: list[bytes]) -> Iterator[Record]:
-    for line in lines:
+def last_sweep(records: Iterable[Record]) -> list[Record]:
+    """A sweep that is given an earlier one's name gets its folder, and none of its trials."""
+    kept: list[Record] = []
+    for record in records:
+        if record["event"] == "start" and record.get("restored") is False:
+            kept.clear()
+        kept.append(record)
+    return kept
+
+
+def parse(content: bytes) -> Iterator[Record]:
+    for line in content.splitlines():
         with suppress(ValueError):
             record = json.loads(line)
             if isinstance(record, dict) and "event" in record and "t" in record:

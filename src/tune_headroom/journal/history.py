@@ -1,5 +1,6 @@
 """What happened in a sweep, trial by trial and pool by pool, replayed from its journals."""
 
+import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from os import PathLike, fspath
@@ -34,6 +35,7 @@ _DECISIONS = {
     "terminate": "its leftovers are ended",
     "leak": "leaks",
 }
+_BY_THE_NODE = ("hold", "release", "turn", "pause", "evict")
 _STATE_AFTER = {
     "wait": "waiting",
     "admit": "running",
@@ -49,7 +51,7 @@ _OUTCOMES = {
     "stopped": ("stopped early", "stopped early by Tune"),
     "error": ("error", "failed, not for memory"),
     "memory": ("queued", "ran out of memory"),
-    "disturbed": ("queued", "failed, perhaps through one of our remedies"),
+    "disturbed": ("queued", "failed (perhaps our doing)"),
     "paused": ("paused", "let go of its memory"),
 }
 _SILENT_AFTER_S = 90.0
@@ -77,6 +79,23 @@ class Sample(NamedTuple):
     """The most that `ours` was since the sample before."""
     trials: dict[str, int]
     outsiders: list[list[Any]]
+    overhead: int
+    """What Ray, the driver and the system hold."""
+
+
+@dataclass(eq=False)
+class Attempt:
+    """One that began and has ended. Lengths are in seconds."""
+
+    ended: float
+    worked: float
+    held: float
+    cpu: float
+    startup: float
+    unsaved: float
+    out_of_memory: bool
+    lost: float = 0.0
+    """What was unsaved, once the trial has begun again."""
 
 
 @dataclass
@@ -89,6 +108,10 @@ class TrialHistory:
     """Why it is in that state."""
     settings: dict[str, Any] = field(default_factory=dict)
     resources: dict[str, float] = field(default_factory=dict)
+    bundles: int = 1
+    attempts: list[Attempt] = field(default_factory=list)
+    reruns: int = 0
+    """How often it was sent back after it had begun."""
     events: list[Event] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
     peaks: dict[str, int] = field(default_factory=dict)
@@ -106,6 +129,17 @@ class TrialHistory:
         if self.is_live:
             self.spans.append(Span(self.state, self.since, time))
         self.state, self.since, self.reason = state, time, reason
+
+    def note_attempt(self, end: Record) -> None:
+        time, sent_back = end["t"], end["outcome"] in ("memory", "disturbed", "interrupted")
+        # The trial's own clock is exact, but tells of a hold only with the next result.
+        held = self.held(time) - sum(attempt.held for attempt in self.attempts)
+        held = end["held"] if "held" in end and not sent_back and self.state != "held" else held
+        if self.attempts:
+            self.attempts[-1].lost = self.attempts[-1].unsaved
+        unsaved = end["unsaved" if "unsaved" in end else "worked"] if sent_back else 0.0
+        cpu, startup, failed = (end.get(name, 0) for name in ("cpu", "startup", "out_of_memory"))
+        self.attempts.append(Attempt(time, end["worked"], held, cpu, startup, unsaved, failed))
 
     def allow_for_start(self, worked: float) -> None:
         """A trial is admitted before its actor is up. Only its end tells how long that took."""
@@ -128,6 +162,23 @@ class TrialHistory:
     def seconds(self, states: tuple[str, ...], now: float) -> float:
         return sum(span.end - span.start for span in self.timeline(now) if span.state in states)
 
+    def held(self, now: float) -> float:
+        since = self.attempts[-1].ended if self.attempts else 0.0
+        spans = (span for span in self.timeline(now) if span.state == "held" and span.end > since)
+        return sum(a.held for a in self.attempts) + sum(span.end - span.start for span in spans)
+
+    @property
+    def repeated(self) -> float:
+        return sum(attempt.lost for attempt in self.attempts)
+
+    def tell(self, event: Event) -> None:
+        """The node's word of a remedy may come after the end of the attempt that it is about."""
+        ends = [n for n, told in enumerate(self.events) if told.action == "end"]
+        if event.action in _BY_THE_NODE and self.state not in ACTIVE and ends:
+            self.events.insert(ends[-1], event._replace(time=self.events[ends[-1]].time))
+        else:
+            self.events.append(event)
+
     def count(self, action: str) -> int:
         return sum(event.action == action for event in self.events)
 
@@ -143,6 +194,14 @@ class PoolHistory:
     node: str
     source: str = ""
     cap: int | None = None
+    """The user's limit."""
+    libraries: int = 0
+    """The part of it that the libraries take which forks share. Samples include it."""
+    shared: int = 0
+    """The most that fork servers held."""
+    cores: int = 1
+    useful: int | None = None
+    """Of a card: more trials than this got no more done."""
     resources: dict[str, float] = field(default_factory=dict)
     samples: list[Sample] = field(default_factory=list)
 
@@ -153,6 +212,16 @@ class PoolHistory:
 
     def fullest(self) -> Sample:
         return max(self.samples, key=lambda sample: sample.peak)
+
+    @property
+    def usual_room(self) -> int:
+        """Less the reserve, and with what a sweep without forks would have on top."""
+        room, reserve = statistics.median_low((s.room, s.reserve) for s in self.samples)
+        return room - reserve + (0 if room == self.cap else self.shared)
+
+    @property
+    def overhead(self) -> int:
+        return statistics.median_high(sample.overhead for sample in self.samples)
 
     def source_of(self, sample: Sample) -> str:
         """What set the sweep's room at that time."""
@@ -168,7 +237,17 @@ class History:
         self.starts: list[float] = []
         """When each run of the driver began: a restore is a further run."""
         self.last = 0.0
-        self.ended = False
+        self.seconds = 0.0
+        """Without the time between runs."""
+        self.ended = self.forks = self.reuse = False
+        self.enforced = True
+        self.planned: int | None = None
+        """Trials in all, unless there is no end to them."""
+        self.ended_earlier = 0
+        """Trials that ended before the sweep had a journal."""
+        self.deadline: float | None = None
+        self.launches: list[tuple[float, str]] = []
+        """When each actor was asked for, and for which trial."""
         self.current: dict[str, PoolHistory] = {}
         """The pools of the latest run, by id."""
         self._pools: list[PoolHistory] = []
@@ -177,13 +256,15 @@ class History:
         for record in records:
             try:
                 self._replay(record)
+                if self.starts and record["event"] != "start":
+                    self.seconds += max(record["t"] - self.last, 0)
                 self.last = max(self.last, record["t"])
-            except (KeyError, TypeError, AttributeError, ValueError) as error:
+            except (LookupError, TypeError, AttributeError, ValueError) as error:
                 raise JournalError(f"the journal has a damaged record: {record!r:.200}") from error
 
     @classmethod
     def read(cls, location: Location) -> "History":
-        history = cls(files.read(fspath(location)))
+        history = cls(files.last_sweep(files.read(fspath(location))))
         if not history.starts:
             raise JournalError(f"{fspath(location)} holds no tune-headroom records")
         return history
@@ -195,6 +276,18 @@ class History:
     @property
     def pools(self) -> list[PoolHistory]:
         return [pool for pool in self._pools if pool.samples]
+
+    @property
+    def latest_pools(self) -> list[PoolHistory]:
+        return [pool for pool in self.current.values() if pool.samples]
+
+    @property
+    def cores(self) -> int:
+        return sum(pool.cores for pool in self.latest_pools if pool.kind == "host") or 1
+
+    @property
+    def undrawn(self) -> int:
+        return max((self.planned or 0) - len(self.trials) - self.ended_earlier, 0)
 
     def condition(self, now: float) -> Literal["ended", "running", "silent"]:
         if self.ended:
@@ -220,6 +313,11 @@ class History:
             self._interrupt(self.last)
             self.starts.append(time)
             self.ended, self.current = False, {}
+            self.enforced = record.get("mode") != "observe"
+            self.forks, self.reuse = bool(record.get("forks")), bool(record.get("reuse"))
+        elif event == "plan":
+            self.planned, self.ended_earlier = record["trials"], int(record["earlier"])
+            self.deadline = record["budget"] and self.starts[-1] + record["budget"]
         elif event == "summary":
             self._interrupt(time)
             self.ended = True
@@ -264,15 +362,25 @@ class History:
             pool = self.current[record["pool"]] = next((p for p in same if id(p) not in taken), new)
             if pool is new:
                 self._pools.append(new)
+            pool.cap = record["cap"]
         pool = self.current[record["pool"]]
         pool.node, pool.resources = record["node"], record["resources"]
-        pool.source, pool.cap = record["source"], record["cap"]
+        pool.source, pool.cap = (
+            record["source"],
+            record["cap"] and max(record["cap"], pool.cap or 0),
+        )
+        pool.libraries = (pool.cap or 0) - (record["cap"] or 0)
+        pool.cores = int(record.get("cores") or pool.resources.get("CPU") or 1)
 
     def _sample(self, pool: PoolHistory, record: Record) -> None:
         room, reserve, ours = (int(record[name]) for name in ("room", "reserve", "ours"))
         peak, held = record.get("peak", ours), record["trials"]
-        sample = Sample(record["t"], room, reserve, ours, peak, held, record["outsiders"])
-        pool.samples.append(sample)
+        if room + pool.libraries == pool.cap:
+            room, ours, peak = (size + pool.libraries for size in (room, ours, peak))
+        others = record["outsiders"], int(record.get("overhead", 0))
+        pool.samples.append(Sample(record["t"], room, reserve, ours, peak, held, *others))
+        pool.shared = max(pool.shared, record.get("shared", 0))
+        pool.useful = record.get("useful", pool.useful)
         for trial_id, size in held.items():
             trial = self.trials.get(trial_id)
             if trial is not None and trial.state in ACTIVE:
@@ -281,7 +389,8 @@ class History:
     def _queue(self, trial: TrialHistory, record: Record) -> None:
         changed = trial.events and trial.settings != record["settings"]
         trial.name, trial.resources = record["name"], record["resources"]
-        trial.settings = dict(record["settings"])
+        trial.settings, trial.bundles = dict(record["settings"]), record.get("bundles", 1)
+        trial.refused_at = {}
         text = "queued with a new config" if changed else "queued"
         trial.events.append(Event(record["t"], "queue", text))
         trial.move("queued", record["t"])
@@ -289,10 +398,12 @@ class History:
     def _decide(self, trial: TrialHistory, record: Record) -> None:
         action, time, reason = record["event"], record["t"], record["reason"]
         verb = _DECISIONS[action]
-        trial.events.append(Event(time, action, f"{verb}: {reason}" if reason else verb))
+        trial.tell(Event(time, action, f"{verb}: {reason}" if reason else verb))
         pool = self.current.get(record["pool"])
         kind = pool.kind if pool else "host"
-        if action == "admit":
+        if action == "launch":
+            self.launches.append((time, trial.id))
+        elif action == "admit":
             trial.reserved[kind] = record["bytes"]
             # A later attempt's estimate has seen the answer.
             if record.get("expected") and not trial.count("end"):
@@ -300,7 +411,6 @@ class History:
         elif action == "too_large":
             trial.refused_at[kind] = record["bytes"]
 
-        # The node's word of a hold may come after the trial's end.
         if action in _STATE_AFTER and (action != "hold" or trial.state in ACTIVE):
             trial.move(_STATE_AFTER[action], time, reason)
         elif action == "launch" and record["pool"] is None:  # Nothing admits it: it just runs.
@@ -311,6 +421,8 @@ class History:
             trial.move("running", time)
         elif action in ("requeue", "rerun"):
             trial.reason = reason
+            had_begun = bool(trial.attempts) and trial.attempts[-1].ended >= trial.since
+            trial.reruns += had_begun or trial.state != "paused"
         if action == "wait":
             self._queue_behind(trial, time)
 
@@ -324,6 +436,8 @@ class History:
         self._touched.clear()
 
     def _end(self, trial: TrialHistory, record: Record) -> None:
+        if record["worked"] > 0:
+            trial.note_attempt(record)
         if record["outcome"] not in _OUTCOMES:
             return
         state, told = _OUTCOMES[record["outcome"]]

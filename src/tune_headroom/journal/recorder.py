@@ -6,6 +6,7 @@ from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 from tune_headroom.core.decisions import Decision
+from tune_headroom.core.events import Recalled
 from tune_headroom.core.knowledge import Lesson
 from tune_headroom.core.pool import Pool
 from tune_headroom.core.state import Attempt, Node
@@ -43,7 +44,9 @@ class Recorder:
             **more,
         )
 
-    def ended(self, attempt: Attempt, outcome: str, lesson: Lesson) -> None:
+    def ended(self, attempt: Attempt, outcome: str, lesson: Lesson, **more: Any) -> None:
+        course, worker = attempt.course, attempt.node.workers.get(attempt.worker)
+        unsaved = worker.unsaved if worker and worker.lease == attempt.lease else course.worked
         self.journal.write(
             "end",
             trial=attempt.ticket.trial,
@@ -52,10 +55,13 @@ class Recorder:
             reports=attempt.course.reports,
             worked=round(attempt.course.worked, 3),
             waited=round(attempt.ticket.waited, 3),
+            startup=round(max(course.arrived_at - attempt.created_at, 0), 3),
+            unsaved=0 if outcome == "paused" else round(min(unsaved, course.worked), 3),
             lesson=asdict(lesson),
+            **more,
         )
 
-    def node(self, node: Node, name: str, now: float) -> None:
+    def node(self, node: Node, name: str, now: float, fork_servers: int = 0) -> None:
         for pool in node.pools:
             reading = pool.reading
             if self._limits.get(pool.id) != (reading.limit, reading.cap):
@@ -70,10 +76,11 @@ class Recorder:
                     source=reading.source,
                     cap=reading.cap,
                     resources=dict(node.resources),
+                    cores=node.cores,
                 )
-            self._sample(node, pool, now)
+            self._sample(node, pool, now, fork_servers if pool is node.host else 0)
 
-    def _sample(self, node: Node, pool: Pool, now: float) -> None:
+    def _sample(self, node: Node, pool: Pool, now: float, shared: int) -> None:
         self._peaks[pool.id] = max(self._peaks.get(pool.id, 0), pool.reading.ours)
         then, last = self._sampled.get(pool.id, (-_HEARTBEAT_S, None))
         if now - then < max(_SAMPLE_EVERY_S, (now - self._began) / _SAMPLES_PER_DOUBLING):
@@ -87,6 +94,8 @@ class Recorder:
         gist = (pool.room // grain, pool.reading.ours // grain, tuple(used))
         if gist != last or now - then >= _HEARTBEAT_S:
             self._sampled[pool.id] = (now, gist)
+            reading = pool.reading
+            others = sum(holder.used for holder in reading.outsiders)
             self.journal.write(
                 "sample",
                 pool=pool.id,
@@ -95,11 +104,13 @@ class Recorder:
                 ours=pool.reading.ours,
                 peak=self._peaks.pop(pool.id),
                 trials=used,
+                shared=shared,
+                overhead=max(reading.limit - reading.free - reading.ours - others, 0),
                 outsiders=[[holder.name, holder.pid, holder.used] for holder in pool.neighbours],
             )
 
 
-def lessons(records: Iterable[Record]) -> Iterator[tuple[str, Settings, Lesson]]:
+def lessons(records: Iterable[Record], source: str) -> Iterator[Recalled]:
     settings: dict[str, Settings] = {}
     for record in records:
         if record["event"] == "queue":
@@ -109,7 +120,7 @@ def lessons(records: Iterable[Record]) -> Iterator[tuple[str, Settings, Lesson]]
             curves = {kind: curve and _curve(**curve) for kind, curve in saved["curves"].items()}
             sizes = {kind: (size, exact) for kind, (size, exact) in saved["sizes"].items()}
             lesson = Lesson(sizes, curves, saved["duration"], saved["length"])
-            yield record["trial"], settings[record["trial"]], lesson
+            yield Recalled(f"{source}/{record['trial']}", settings[record["trial"]], lesson)
 
 
 def _curve(by_time: list[float], by_report: list[Any], usual: Any = None, **_: Any) -> Curve:

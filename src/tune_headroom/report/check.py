@@ -72,9 +72,9 @@ def _resolved(setting: object, count: int | None, whole: int) -> str:
     return f"{setting}{share_of} = {format_bytes(count)}"
 
 
-def _warm_start(location: str | None) -> str:
-    if location is None:
-        return "none"
+def _warm_start(location: str | bool) -> str:
+    if isinstance(location, bool):
+        return "the latest matching sweep" if location else "false"
     shown = location if location.isprintable() else repr(location)
     if "://" in location:
         return f"{shown} (not checked)"

@@ -34,7 +34,14 @@ def read() -> dict[str, Any]:
         pools += [card_facts(card) for card in cards.read() if not card.unified]
         faults = cards.faults()
     sweeps = [
-        {"id": n.sweep, "held": n.held, "promised": n.promised, "wanted": n.wanted} for n in entries
+        {
+            "id": n.sweep,
+            "name": n.name or n.sweep,
+            "held": n.held,
+            "promised": n.promised,
+            "wanted": n.wanted,
+        }
+        for n in entries
     ]
     return {"raylet": raylet, "pools": pools, "sweeps": sweeps, "faults": faults}
 
@@ -121,7 +128,7 @@ def _pool(pool: dict[str, Any], facts: dict[str, Any]) -> Iterator[str]:
         if held or promised or wanted:
             plans = f"reserves {format_bytes(promised)} more"
             plans += f", and waits for {format_bytes(wanted)}" if wanted else ""
-            yield _row("sweep", held, f"in the trials of {sweep['id']}, which {plans}")
+            yield _row("sweep", held, f"in the trials of {sweep['name']}, which {plans}")
     if ray := pool.get("ray"):
         whose = f"raylet {facts['raylet']}" if facts["raylet"] else "a raylet started from here"
         yield _row(

@@ -1,13 +1,17 @@
 """What to ask for the next time that a sweep runs."""
 
+import json
 import math
 import statistics
 from collections.abc import Iterator, Sequence
 
+from tune_headroom.estimate import sharing
 from tune_headroom.journal.history import FINISHED, History, PoolHistory, TrialHistory
-from tune_headroom.units import format_bytes
+from tune_headroom.report import replay
+from tune_headroom.units import GiB, format_bytes
 
 _MARGIN = 1.1
+"""Ray kills at 95% of a container's limit, and the default reserve is 5% more."""
 
 
 def measured(history: History, kind: str) -> list[TrialHistory]:
@@ -19,19 +23,34 @@ def measured(history: History, kind: str) -> list[TrialHistory]:
     ]
 
 
+def line(history: History) -> str | None:
+    """What to paste. The memory is for one node, with Ray and the driver."""
+    if not (trials := measured(history, "host")) or not (host := _fullest(history, "host")):
+        return None
+    refused = (trial.refused_at.get("host", 0) for trial in history.trials.values())
+    size = max(_for_trials(history, host, trials), *refused) + host.overhead
+    gib = math.ceil(size * _MARGIN / GiB)
+    parts = [f"Slurm --mem={gib}G", f"pod memory: {gib}Gi"]
+    if trials[0].bundles == 1:
+        resources = {
+            name.lower() if name in ("CPU", "GPU") else name: int(n) if n == int(n) else n
+            for name, n in _resources(history, host, trials[0]).items()
+        }
+        parts.insert(0, f"tune.with_resources(trainable, {json.dumps(resources)})")
+    return "; ".join(parts)
+
+
 def advise(history: History, kind: str) -> Iterator[str]:
-    """Sizes are for the trials alone: Ray and the driver come on top."""
-    pools = [pool for pool in history.pools if pool.kind == kind]
-    trials = measured(history, kind)
+    """The sizes behind that line, for the trials alone."""
+    pool, trials = _fullest(history, kind), measured(history, kind)
     place = "node" if kind == "host" else "card"
     refused = [t.refused_at[kind] for t in history.trials.values() if kind in t.refused_at]
-    if refused and pools:
-        room = max(sample.room for pool in pools for sample in pool.samples)
+    if refused and pool:
         yield (
             f"Too large: {len(refused)}. To run them, ask for more than "
-            f"{format_bytes(max(*refused, room))} on one {place}."
+            f"{format_bytes(max(*refused, pool.fullest().room))} on one {place}."
         )
-    if not pools or not trials:
+    if not pool or not trials:
         return
     peaks = [trial.peaks[kind] for trial in trials]
     yield (
@@ -39,31 +58,55 @@ def advise(history: History, kind: str) -> Iterator[str]:
         f"largest alone. It peaked at {format_bytes(max(peaks))}, and the median trial at "
         f"{format_bytes(statistics.median(peaks))}."
     )
-    pool = max(pools, key=lambda pool: pool.fullest().peak)
-    fullest = pool.fullest()
-    if not any(t.count("wait") or t.count("hold") for t in history.trials.values()):
+    if kind == "host":
         yield (
-            f"No trial waited for memory. {format_bytes(max(fullest.peak, *peaks) * _MARGIN)} per "
-            f"{place} would have held the same sweep, which had {format_bytes(fullest.room)}."
+            f"{format_bytes(_for_trials(history, pool, trials) * _MARGIN)} per node runs "
+            f"{_at_once(history, pool, trials[0])} at once, the most that its cores and cards "
+            f"could use. This sweep had {format_bytes(pool.fullest().room)}."
         )
-    elif (slots := min(_slots(pool, trials[0]), len(history.trials))) > 1:
-        yield (
-            f"About {format_bytes(_together(peaks, slots) * _MARGIN)} per {place} runs {slots} at "
-            f"once, the most that this sweep could use. It had {format_bytes(fullest.room)}."
-        )
-    if kind == "gpu" and (fitting := min(int(fullest.room / statistics.fmean(peaks)), 100)) > 1:
-        share = math.floor(1000 / fitting) / 1000
-        yield f'{fitting} average trials fit on a card: ask Ray for {{"gpu": {share:g}}} each.'
 
 
-def _slots(pool: PoolHistory, trial: TrialHistory) -> int:
-    """How many such trials Ray's own bookkeeping lets into the pool."""
-    supply = pool.resources if pool.kind == "host" else {"GPU": 1.0}
-    asked = {name: share for name, share in trial.resources.items() if share and name in supply}
-    return min((int(supply[name] / share + 1e-6) for name, share in asked.items()), default=0)
+def _fullest(history: History, kind: str) -> PoolHistory | None:
+    pools = (pool for pool in history.pools if pool.kind == kind)
+    return max(pools, key=lambda pool: pool.fullest().peak, default=None)
 
 
-def _together(peaks: Sequence[int], count: int) -> float:
-    """What `count` trials drawn at random seldom exceed: two deviations above their mean."""
+def _by_cores(history: History, host: PoolHistory) -> float:
+    """How many trials keep the node's real cores busy. Ray may have been told of more."""
+    each = statistics.fmean([work.cores for work in replay.works(history)] or [0])
+    return math.ceil(0.95 * host.cores / each) if each else math.inf
+
+
+def _resources(history: History, host: PoolHistory, trial: TrialHistory) -> dict[str, float]:
+    """Without `memory`, which only keeps trials out."""
+    asked = {name: amount for name, amount in trial.resources.items() if name != "memory"}
+    card, peaks = _fullest(history, "gpu"), [t.peaks["gpu"] for t in measured(history, "gpu")]
+    if card is None or not peaks or asked.get("GPU", 0) > 1:
+        return asked
+    cards, most = host.resources.get("GPU") or 1, max(len(s.trials) for s in card.samples)
+    bounds = [_by_cores(history, host) / cards, card.useful or math.inf]
+    if cpus := asked.get("CPU"):
+        bounds.append(host.resources.get("CPU", 0) / cpus / cards)
+    allowed = int(1 / asked["GPU"] + 1e-6) if asked.get("GPU") else max(most, 1)
+    fitting = card.usual_room / statistics.fmean(peaks)
+    # Only a fraction that kept trials out is lowered.
+    bounds.append(max(fitting, allowed) if most >= allowed else allowed)
+    return asked | {"GPU": sharing.fraction_for(sharing.worth_trying(allowed, *bounds))}
+
+
+def _at_once(history: History, host: PoolHistory, trial: TrialHistory) -> int:
+    slots = replay.slots(host, _resources(history, host, trial))
+    bounds = [slots, _by_cores(history, host), len(history.trials) + history.undrawn]
+    if (card := _fullest(history, "gpu")) and (on_card := measured(history, "gpu")):
+        fitting = card.usual_room / statistics.fmean(t.peaks["gpu"] for t in on_card)
+        bounds.append(math.ceil(fitting) * (host.resources.get("GPU") or 1))
+    return max(int(min(bounds)), 1)
+
+
+def _for_trials(history: History, host: PoolHistory, trials: Sequence[TrialHistory]) -> float:
+    """What so many trials drawn at random seldom exceed: two deviations above their mean."""
+    count = _at_once(history, host, trials[0])
+    peaks = sorted(trial.peaks["host"] for trial in trials)
     likely = count * statistics.fmean(peaks) + 2 * math.sqrt(count) * statistics.pstdev(peaks)
-    return min(max(likely, *peaks), count * max(peaks))
+    largest = sum(peaks[-count:]) + peaks[-1] * max(count - len(peaks), 0)
+    return min(max(likely, peaks[-1]), largest)

@@ -1,11 +1,8 @@
 """A sweep as one HTML page that needs no network. assets/report.js draws what is prepared here."""
 
-import itertools
 import math
 import posixpath
 import time
-from collections import Counter
-from collections.abc import Sequence
 from importlib.resources import files
 from os import fspath
 from pathlib import Path
@@ -16,14 +13,16 @@ from plotly.offline import get_plotlyjs  # type: ignore[import-untyped]
 
 from tune_headroom.journal import files as journal_files
 from tune_headroom.journal.history import History, Location, PoolHistory, Sample, TrialHistory
-from tune_headroom.report import next_time, table
+from tune_headroom.report import expected_end, next_time, table
 from tune_headroom.report.drivers import find_drivers
+from tune_headroom.report.summary import summarise
 from tune_headroom.terminal import plain
-from tune_headroom.units import format_bytes, format_seconds
+from tune_headroom.units import format_seconds
 
 FILE_NAME = "headroom-report.html"
 _MOST_SAMPLES = 1000
 _MOST_POINTS = 2000
+_UNFIT = ("too large", "crowded out", "not run")
 _KINDS = {"host": "host memory", "gpu": "GPU memory"}
 
 
@@ -66,27 +65,15 @@ def render(history: History, title: str, now: float) -> str:
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     return environment.from_string((assets / "report.html").read_text("utf-8")).render(
         title=title,
-        condition=history.describe(now),
-        figures=_figures(history, pools),
+        condition=expected_end.describe(history, now),
+        summary=summarise(history),
+        unfit=[(t.name, t.state, t.reason) for t in history.trials.values() if t.state in _UNFIT],
         notes=[(note.time - history.began, note.text) for note in history.notes],
         data=data,
         plotly=get_plotlyjs(),
         script=(assets / "report.js").read_text("utf-8"),
         style=(assets / "report.css").read_text("utf-8"),
     )
-
-
-def _figures(history: History, pools: Sequence[PoolHistory]) -> list[tuple[str, str]]:
-    trials = history.trials.values()
-    states = Counter(trial.state for trial in trials).most_common()
-    figures = [(f"{len(trials):,} trials", ", ".join(f"{n:,} {state}" for state, n in states))]
-    for _, (pool, *_) in itertools.groupby(pools, key=lambda pool: pool.kind):
-        fullest = pool.fullest()
-        figure = f"{format_bytes(fullest.peak)} of {format_bytes(fullest.room)}"
-        figures.append((figure, f"peak of {pool.label}"))
-    for action, text in (("wait", "waited for memory"), ("requeue", "had to run again")):
-        figures.append((f"{sum(trial.count(action) > 0 for trial in trials):,}", text))
-    return figures
 
 
 def _trial(trial: TrialHistory, history: History) -> dict[str, Any]:

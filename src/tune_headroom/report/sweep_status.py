@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tune_headroom.journal.history import ACTIVE, PENDING, History, Location
+from tune_headroom.report import expected_end
 from tune_headroom.report.table import one_line
 from tune_headroom.units import format_bytes, format_seconds
 
@@ -17,17 +18,19 @@ def read(location: Location) -> dict[str, Any]:
     history, now = History.read(location), time.time()
     condition = history.condition(now)
     until = now if condition == "running" else history.last
-    pools = [(pool, pool.samples[-1]) for pool in history.current.values() if pool.samples]
+    pools = [(pool, pool.samples[-1]) for pool in history.latest_pools]
     used: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for pool, sample in pools:
         for trial_id, size in sample.trials.items():
             used[trial_id][pool.kind] += size
+    counts = Counter(trial.state for trial in history.trials.values())
     order = (*ACTIVE, *PENDING, "too large", "crowded out", "not run")
     listed = [trial for trial in history.trials.values() if trial.state in order]
     return {
         "condition": condition,
-        "description": history.describe(now),
-        "counts": dict(Counter(trial.state for trial in history.trials.values())),
+        "description": expected_end.describe(history, now),
+        "expected_end": expected_end.expected_end(history, now),
+        "counts": dict(counts + Counter({"not started": history.undrawn})),
         "pools": [
             {
                 "kind": pool.kind,

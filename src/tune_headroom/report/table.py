@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 _SIZES = [f"{kind}_{name}" for kind in ("host", "gpu") for name in ("peak", "expected", "reserved")]
 _FIGURES = ["waited_s", "memory_wait_s", "ran_s", "held_s", "holds", "pauses", "requeues"]
+_FIGURES += ["repeated_s"]
 
 
 def row(trial: TrialHistory, now: float) -> dict[str, Any]:
@@ -25,10 +26,11 @@ def row(trial: TrialHistory, now: float) -> dict[str, Any]:
         "waited_s": round(trial.seconds(PENDING, now), 3),
         "memory_wait_s": round(trial.seconds(("waiting", "paused"), now), 3),
         "ran_s": round(trial.seconds(("running",), now), 3),
-        "held_s": round(trial.seconds(("held",), now), 3),
+        "held_s": round(trial.held(now), 3),
         "holds": trial.count("hold"),
         "pauses": trial.count("pause"),
-        "requeues": trial.count("requeue") + trial.count("rerun"),
+        "requeues": trial.reruns,
+        "repeated_s": round(trial.repeated, 3),
     }
 
 

@@ -8,10 +8,10 @@ from typing import Any
 import ray
 from ray.actor import ActorClass
 from ray.air.execution._internal.actor_manager import RayActorManager
-from ray.exceptions import OutOfMemoryError, RayActorError
 from ray.tune.execution.class_cache import DEFAULT_ENV_VARS, ENV_VARS_TO_PROPAGATE
 from ray.tune.experiment import Trial
 
+from tune_headroom._ray.failures import as_death
 from tune_headroom._ray.tune.trainable import gated
 from tune_headroom.forkserver.libraries import worth_preloading
 
@@ -29,11 +29,7 @@ class ActorManager(RayActorManager):
         return False
 
     def _actor_task_failed(self, tracked_actor_task: Any, exception: Exception) -> None:
-        if isinstance(exception, OutOfMemoryError):
-            # Tune does not know this error, and would abort the whole sweep.
-            death = RayActorError(error_msg=str(exception))
-            death.__cause__, exception = exception, death
-        super()._actor_task_failed(tracked_actor_task, exception)
+        super()._actor_task_failed(tracked_actor_task, as_death(exception))
 
 
 class _WithEnvironment(ActorClass):  # type: ignore[type-arg]

@@ -5,21 +5,25 @@ import json
 import posixpath
 import struct
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pyarrow.fs
 from ray.air.constants import EXPR_PROGRESS_FILE, EXPR_RESULT_FILE, TRAINING_ITERATION
 from ray.tune.experiment import Trial
-from ray.tune.logger import CSVLoggerCallback, LoggerCallback
+from ray.tune.logger import CSVLoggerCallback, LoggerCallback, TBXLoggerCallback
 from ray.tune.result import TIMESTEPS_TOTAL
+
+from tune_headroom._ray.tune.trainable import figures_key
 
 ABANDONED_FILE = "result.abandoned.jsonl"
 _EVENTS = "events.out.tfevents."
 _EVENT_HEAD = struct.Struct("<QI")
 _EVENT_TAIL = 4
+_REPLOTTED_EVERY_S = 1.0
 
 Row = dict[str, Any]
 
@@ -35,12 +39,28 @@ class Logs:
         callbacks = controller._callbacks._callbacks
         self._loggers = [logger for logger in callbacks if isinstance(logger, LoggerCallback)]
         self._unfetched = {trial.trial_id for trial in controller._trials if controller._resumed}
+        self._plotted: dict[object, Row | None] = {}
+        self._plotted_since = 0.0
         for logger in self._loggers:
             vars(logger)["_restore_from_remote"] = _keep_local_file
+            if isinstance(logger, TBXLoggerCallback):
+                vars(logger)["log_trial_result"] = partial(self._plot, logger.log_trial_result)
 
     def close(self) -> None:
         for logger in self._loggers:
             vars(logger).pop("_restore_from_remote", None)
+            vars(logger).pop("log_trial_result", None)
+
+    def _plot(self, log: Callable[..., None], iteration: int, trial: Trial, result: Row) -> None:
+        """TensorBoard's writer is slow, so figures of ours that have not changed are thinned."""
+        now, key = time.monotonic(), figures_key(result)
+        if now - self._plotted_since > _REPLOTTED_EVERY_S:
+            self._plotted_since, self._plotted = now, {}
+        if key in result and self._plotted.get((log, trial)) == result[key]:
+            result = {name: value for name, value in result.items() if name != key}
+        else:
+            self._plotted[log, trial] = result.get(key)
+        log(iteration, trial, result)
 
     def before_start(self, trial: Trial) -> None:
         folder = _folder(trial)

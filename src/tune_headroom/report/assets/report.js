@@ -1,4 +1,4 @@
-// Draws the report from the data that report.py embeds. The user's text reaches the page only as
+// Draws the report from the data that page.py embeds. The user's text reaches the page only as
 // textContent, and Plotly, which reads some markup, only through `literal`.
 "use strict";
 
@@ -94,7 +94,7 @@ function drawPool(node, { samples }) {
 
   plot(node, [
     line((sample) => sample.ours, {
-      name: "idle actors and leftovers", fill: "tozeroy", fillcolor: "#d3d8df", line: { width: 0 },
+      name: "idle actors, leftovers and shared libraries", fill: "tozeroy", fillcolor: "#d3d8df", line: { width: 0 },
       hoverinfo: "text", text: samples.map(describeSample),
     }),
     ...colours,
