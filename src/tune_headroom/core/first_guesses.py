@@ -19,7 +19,7 @@ _KEPT_COURSES = 2
 class FirstGuesses:
     def __init__(self, earlier: Sequence[Recalled], policy: Policy) -> None:
         self._earlier = earlier
-        self._risks = {"host": policy.upper_risk, "gpu": policy.card.risk}
+        self._risks = {"host": policy.host.risk, "gpu": policy.card.risk}
         self._fits = {kind: LearnedEstimator() for kind in KINDS}
         for trial in earlier:
             for kind, (size, exact) in trial.lesson.sizes.items():

@@ -380,7 +380,7 @@ class History:
         others = record["outsiders"], int(record.get("overhead", 0))
         pool.samples.append(Sample(record["t"], room, reserve, ours, peak, held, *others))
         pool.shared = max(pool.shared, record.get("shared", 0))
-        pool.useful = record.get("useful", pool.useful)
+        pool.useful = record.get("useful") or pool.useful
         for trial_id, size in held.items():
             trial = self.trials.get(trial_id)
             if trial is not None and trial.state in ACTIVE:

@@ -112,6 +112,8 @@ def _start_ups(history: History) -> tuple[float, float]:
 
 def seconds_under(history: History, cap: int) -> float:
     cores, (new, reused) = history.cores, _start_ups(history)
+    if useful := [p.useful or cap for p in history.latest_pools if p.kind == "gpu"]:
+        cap = min(cap, sum(useful))  # Any more only take turns.
     jobs = [
         job._replace(computing=job.computing + (reused if history.reuse and n >= cap else new))
         for n, job in enumerate(works(history))

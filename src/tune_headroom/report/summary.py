@@ -107,8 +107,9 @@ def _if_enforced(history: History) -> str:
 def _under_a_cap(history: History) -> str:
     cap, trials = replay.safe_cap(history), replay.that_ran(history)
     seconds = replay.seconds_under(history, cap)
-    # Trials slow each other on a card by an amount that is not recorded.
-    about = "at most about" if 0 < trials[0].resources.get("GPU", 0) < 1 else "about"
+    # Fewer trials on a card may each run faster, by an amount that is not recorded.
+    on_cards = sum(max(len(s.trials) for s in p.samples) for p in history.pools if p.kind == "gpu")
+    about = "at most about" if cap < on_cards else "about"
     took = f"{about} {format_seconds(seconds)}"
     if any(trial.refused_at for trial in history.trials.values()):
         took += ", without the trials that were too large"
