@@ -149,7 +149,7 @@ def train(config):
 
 ray.init(address=sys.argv[1])
 settings = tune.TuneConfig(scheduler=MemoryAwareScheduler())
-run = tune.RunConfig(storage_path=sys.path[0])
+run = tune.RunConfig(storage_path=sys.argv[2])
 [result] = tune.Tuner(train, tune_config=settings, run_config=run).fit()
 print("found", result.metrics["found"])
 """
@@ -160,7 +160,7 @@ def test_a_copy_beside_the_script_of_what_a_preloaded_library_imports_is_used(la
     copy.write_text(Path(threadpoolctl.__file__).read_text())
     (lab.folder / "main.py").write_text(SHADOWING)
     command = [sys.executable, lab.folder / "main.py", ray.get_runtime_context().gcs_address]
-    assert f"found {copy}\n" in subprocess.check_output(command, text=True)
+    assert f"found {copy}\n" in subprocess.check_output([*command, lab.folder], text=True)
 
 
 def test_forks_under_a_launcher_lead_their_own_groups_and_are_measured(lab, clusters):

@@ -67,6 +67,14 @@ def test_an_import_that_follows_the_users_own_code_does_not(modules, first):
     assert for_script(f"def train(config):\n    {body}") == ()
 
 
+def test_nor_does_one_that_follows_a_package_which_the_driver_has_not_loaded(monkeypatch):
+    script = "def train(config):\n    import filelock, scipy"
+    import_module("filelock")
+    assert for_script(script) == ("scipy",)
+    monkeypatch.delitem(sys.modules, "filelock")
+    assert for_script(script) == ()
+
+
 @pytest.mark.parametrize(
     ("line", "expected"),
     [

@@ -20,6 +20,7 @@ print(preload._load_libraries(["library"]))
         ("open(__file__).close()", True),
         ("device = open(__file__)", False),
         ("import _thread, time; _thread.start_new_thread(time.sleep, (9,))", False),
+        ("import sys; sys.hip = '7.0'; sys.modules['torch.version'] = sys", False),
         ("import time; time.sleep(9)", False),
     ],
 )

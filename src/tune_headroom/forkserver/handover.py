@@ -22,7 +22,7 @@ from tune_headroom.forkserver.peers import is_same_user
 
 def hand_over(request: str, environ: dict[str, str]) -> None:
     """Returns, or raises, only if the worker has to start the usual way."""
-    node, threads, libraries, paths = request.split("/")
+    node, threads, libraries, paths, settings = request.split("/")
     sweep, worker = environ[WORKER_VARIABLE].split("/")
     if f"--node-id={node}" not in sys.argv or sys.orig_argv[1:] != sys.argv:
         return
@@ -41,7 +41,7 @@ def hand_over(request: str, environ: dict[str, str]) -> None:
         with (directory / "servers.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if connection.connect_ex(str(address)):
-                _become_server(address, [threads, paths, libraries, worker], shared)
+                _become_server(address, [threads, paths, settings, libraries, worker], shared)
         if not is_same_user(connection):
             return
         connection.sendall(json.dumps([worker, sys.argv]).encode())

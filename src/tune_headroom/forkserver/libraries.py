@@ -89,7 +89,10 @@ def _leading_imports(function: FunctionType) -> Iterator[str]:
         if not _PART_OF_AN_IMPORT.match(instruction.opname):
             return
         if instruction.opname == "IMPORT_NAME":
-            if _is_the_users(instruction.argval):
+            # One that the driver has not loaded may set variables for those that follow it.
+            package = _package(instruction.argval)
+            known = package in {*_NOT_THE_USERS, *_SAFE_TO_FORK} or package in sys.modules
+            if not known or _is_the_users(instruction.argval):
                 return
             yield instruction.argval
 

@@ -1,5 +1,6 @@
 """What the fork server imports, and whether it is still safe to fork afterwards."""
 
+import ctypes
 import gc
 import os
 import signal
@@ -13,6 +14,7 @@ from importlib.machinery import PathFinder
 _WORKER = "tune_headroom._ray.worker"
 _RAY_TUNE = "tune_headroom._ray.tune.trainable"
 _READ_DEVICES_ON_IMPORT = {"torch", "tensorflow", "jax", "cupy"}
+_CUDA_NOT_INITIALIZED = 3
 _THREADS = "OMP_NUM_THREADS"
 _LIBRARIES_WITHIN_S = 25
 """Ray ends a worker that takes a minute to register, and a network disk can be that slow."""
@@ -98,7 +100,19 @@ def _load_libraries(libraries: Sequence[str]) -> bool:
         signal.alarm(0)
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
     threads_now, files_now = _what_outlasts_a_fork()
-    return threads_now <= threads and files_now <= files
+    return threads_now <= threads and files_now <= files and _gpus_are_untouched()
+
+
+def _gpus_are_untouched() -> bool:
+    """CUDA reads CUDA_VISIBLE_DEVICES as it starts, and cannot be used in a fork from then on."""
+    build = sys.modules.get("torch.version")
+    if getattr(build, "hip", None) or getattr(build, "xpu", None):
+        return False  # There is no such check for AMD's and Intel's drivers.
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+    except OSError:
+        return True
+    return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == _CUDA_NOT_INITIALIZED)
 
 
 def _what_outlasts_a_fork() -> tuple[int, int]:

@@ -8,6 +8,8 @@ from typing import Any
 from urllib.parse import quote
 
 FORK_VARIABLE = "TUNE_HEADROOM_FORK"
+_ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+"""PyTorch chooses its allocator by these as it loads."""
 _RUN_BEFORE_IMPORTS = ("worker_process_setup_hook",)
 _WRAP_THE_PROCESS = ("container", "image_uri", "_nsight", "_rocprof_sys")
 _SUBREAPER = "kill_child_processes_on_worker_exit_with_raylet_subreaper"
@@ -23,8 +25,9 @@ def hook_folder(environ: Mapping[str, str], system_config: Mapping[str, object])
 
 
 def has_accelerators(resources: Mapping[str, float]) -> bool:
-    """There a library might look at the devices on import, before Ray has given any out."""
-    return any(name == "GPU" or name.startswith("accelerator_type:") for name in resources)
+    """Other than GPUs: the fork server cannot tell if a library has looked at these on import."""
+    typed = any(name.startswith("accelerator_type:") for name in resources)
+    return typed and "GPU" not in resources
 
 
 def job_folders(from_ray: Sequence[str]) -> list[str]:
@@ -50,6 +53,11 @@ def variables(
     if any(job.get(field) for field in (*_RUN_BEFORE_IMPORTS, *_WRAP_THE_PROCESS)):
         return {}
     path = job.get("env_vars", {}).get("PYTHONPATH", "${PYTHONPATH}")
-    quoted = " ".join(quote(os.fsencode(folder), safe="") for folder in folders)
-    request = f"{node}/{max(int(cpus), 1)}/{' '.join(libraries)}/{quoted}"
+    # Whichever module has set one of these here will set it again in the trial.
+    settings = [f"{name}={os.environ[name]}" for name in _ALLOCATOR_VARIABLES if name in os.environ]
+    request = "/".join([node, str(max(int(cpus), 1)), *map(_words, (libraries, folders, settings))])
     return {FORK_VARIABLE: request, "PYTHONPATH": f"{hook}{os.pathsep}{path}"}
+
+
+def _words(texts: Sequence[str]) -> str:
+    return " ".join(quote(os.fsencode(text), safe="") for text in texts)

@@ -17,7 +17,7 @@ import socket
 import time
 from contextlib import suppress
 from pathlib import Path
-from urllib.parse import unquote
+from urllib.parse import unquote_to_bytes
 
 from tune_headroom.forkserver.folders import WORKER_VARIABLE, fork_path, is_private
 from tune_headroom.forkserver.peers import is_same_user, raylet_pid
@@ -31,14 +31,16 @@ Request = tuple[str, list[str]]
 
 
 def main() -> None:
-    *arguments, descriptor, threads, paths, libraries, worker = sys.argv
+    *arguments, descriptor, threads, paths, settings, libraries, worker = sys.argv
     listener = socket.socket(fileno=int(descriptor))
     listener.set_inheritable(False)
     address, environ = Path(listener.getsockname()), dict(os.environ)
     sweep = environ[WORKER_VARIABLE].partition("/")[0]
+    if not set(_words(settings)) <= {f"{name}={value}" for name, value in environ.items()}:
+        libraries = ""
     fit = False
     with suppress(Exception):
-        fit = preload(threads, libraries.split(), [unquote(path) for path in paths.split()])
+        fit = preload(threads, _words(libraries), _words(paths))
     if libraries and not fit:
         listener.set_inheritable(True)
         os.execve(sys.executable, [*sys.orig_argv[:-2], "", worker], environ)
@@ -54,6 +56,10 @@ def main() -> None:
         fork_path(address.parent, int(worker)).write_text(str(os.getpid()))
     reseed()
     runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+def _words(text: str) -> list[str]:
+    return [os.fsdecode(unquote_to_bytes(word)) for word in text.split()]
 
 
 def _serve(listener: socket.socket, address: Path, first: Request) -> Request:
