@@ -105,4 +105,6 @@ def _scheduler(run: Run, workload: Workload) -> Any:
 
     from tune_headroom import MemoryAwareScheduler
 
-    return MemoryAwareScheduler(inner, config={"fork": False} if run.policy == "unforked" else None)
+    return MemoryAwareScheduler(
+        inner, config={"fork": run.policy != "unforked", "warm_start": False}
+    )
