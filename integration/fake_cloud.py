@@ -43,10 +43,10 @@ class Provider(FakeMultiNodeProvider):
 
 
 @contextmanager
-def autoscaling(folder, **worker_types):
+def autoscaling(folder, version=2, **worker_types):
     """A head with no CPUs, and this process connected to it."""
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        port = spare.getsockname()[1]
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
     head = {"resources": {"CPU": 0}, "max_workers": 0}
     config = {
         "cluster_name": "fake",
@@ -83,7 +83,7 @@ def autoscaling(folder, **worker_types):
         **os.environ,
         "RAY_TMPDIR": scratch.name,
         "RAY_FAKE_CLUSTER": "1",
-        "RAY_enable_autoscaler_v2": "1",
+        "RAY_enable_autoscaler_v2": str(version - 1),
         "RAY_CLOUD_INSTANCE_ID": FAKE_HEAD_NODE_ID,
         **NO_PRESTART,
         "AUTOSCALER_UPDATE_INTERVAL_S": "1",

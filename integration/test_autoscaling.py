@@ -52,3 +52,20 @@ def test_a_larger_node_is_asked_for_when_none_could_hold_the_trial(lab):
         results = lab.fit(trainables.steady, {"mib": 1, "seconds": 0.1}, scheduler=scheduler)
         assert sorted(node["Resources"]["memory"] for node in workers()) == [GiB, 4096 * GiB]
     assert finished(results) == 1
+
+
+def test_the_older_autoscaler_adds_a_node_though_cpus_are_free(lab):
+    def trial(config):
+        trainables.log(config, "start")
+        deadline = time.monotonic() + 40
+        with trainables.touch(500):
+            while len(lab.events("start")) < 2 and time.monotonic() < deadline:
+                time.sleep(0.5)
+        return {"loss": 1}
+
+    kind = {"resources": {"CPU": 4, "memory": GiB}, "min_workers": 1, "max_workers": 3}
+    scheduler = MemoryAwareScheduler(config={"host": {"limit": "1GiB", "hint": "650MiB"}})
+    with autoscaling(lab.folder, version=1, small=kind):
+        lab.fit(trial, {}, num_samples=2, scheduler=scheduler)
+        assert len(workers()) == 2
+    assert len({start["node"] for start in lab.events("start")}) == 2

@@ -46,6 +46,13 @@ def has_heard_from_autoscaler() -> bool:
     return _internal_kv_get(b"AutoscalerMetricsAddress") is not None
 
 
+def autoscaler_reads_labels() -> bool:
+    """Version 1 does not."""
+    from ray.autoscaler.v2.utils import is_autoscaler_v2
+
+    return bool(is_autoscaler_v2())
+
+
 def run_on(node: str, function: Callable[..., Any], *args: Any) -> Any:
     """Gives a reference to the result."""
     strategy = NodeAffinitySchedulingStrategy(node, soft=False)

@@ -18,6 +18,7 @@ NEEDED = {
         is_actor_started remove_actor""",
     "ray.air._internal.json": "SafeFallbackEncoder",
     "ray.air.constants": "EXPR_PROGRESS_FILE EXPR_RESULT_FILE TIME_THIS_ITER_S TRAINING_ITERATION",
+    "ray.autoscaler.v2.utils": "is_autoscaler_v2",
     "ray.cloudpickle.cloudpickle": "_extract_code_globals _should_pickle_by_reference",
     "ray.core.generated.gcs_pb2": "ActorTableData PlacementGroupTableData",
     "ray.experimental.internal_kv": "_internal_kv_get",

@@ -6,6 +6,7 @@ placeholder groups, whose labels rule out today's nodes and which are dropped as
 
 import math
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 import ray
@@ -189,6 +190,9 @@ class Scaling:
         for ticket in waiting[:most]:
             if self.autoscaler.could_serve(request := self._placeholder(ticket)):
                 wanted.setdefault(repr(request), []).append(request)
+        if wanted and not cluster.autoscaler_reads_labels():
+            fillers = self._fillers([requests[0] for requests in wanted.values()])
+            wanted |= {repr(filler): [filler] for filler in fillers}
         for key in {*wanted, *self._shown}:
             groups, requests = self._shown.pop(key, []), wanted.get(key, [])
             while len(groups) > len(requests):
@@ -208,14 +212,33 @@ class Scaling:
             bundles[0]["memory"] = max(min(wanted, most), int(_LARGER * largest))
         selectors = [dict(selector) for selector in request.selectors]
         if self._nodes:
-            selectors[0].setdefault("ray.io/node-id", f"!in({','.join(sorted(self._nodes))})")
+            selectors[0].setdefault("ray.io/node-id", _none_of(self._nodes))
         return Request(bundles, request.headless, request.strategy, selectors)
+
+    def _fillers(self, requests: list[Request]) -> list[Request]:
+        """Demand for all that is free today, where an autoscaler would put the placeholders."""
+        free = cluster.available()
+        fillers = []
+        for name in {min(request.bundles[0]) for request in requests if self._nodes}:
+            if bundles := [{name: n} for has in free.values() if (n := _whole(has.get(name, 0)))]:
+                selectors = [{"ray.io/node-id": _none_of(free)} for _ in bundles]
+                fillers.append(Request(bundles, False, "STRICT_SPREAD", selectors))
+        return fillers
 
     def close(self) -> None:
         shown, self._shown = self._shown, {}
         for groups in shown.values() if ray.is_initialized() else ():
             for group in groups:
                 remove_placement_group(group)
+
+
+def _none_of(nodes: Iterable[str]) -> str:
+    return f"!in({','.join(sorted(nodes))})"
+
+
+def _whole(amount: float) -> float:
+    """Ray takes no fractions above one."""
+    return amount if amount < 1 else math.floor(amount)
 
 
 def _ask(request: Request) -> PlacementGroup:

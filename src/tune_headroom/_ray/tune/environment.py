@@ -27,6 +27,10 @@ class Environment:
     ) -> dict[str, str]:
         """`cpus` are those of the trial's own actor."""
         variables = {WORKER_VARIABLE: f"{self._sweep}/{attempt.worker}"}
+        if self._enforce:
+            # What is set in the driver's shell does not reach other nodes by itself.
+            names = sharing_environment(self._job.get("env_vars", {}))
+            variables |= {name: os.environ[name] for name in names if name in os.environ}
         if self._forks and post and (hook := post.setup.fork_hook):
             libraries = () if forks.has_accelerators(post.resources) else libraries
             variables |= forks.variables(hook, post.node, cpus, libraries, self._folders, self._job)
