@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 from ray._private import worker
@@ -95,9 +95,64 @@ def _accessor() -> Any:
     return vars(state)["global_state_accessor"]
 
 
+def _live_actors(job: Any = None) -> Iterator[Any]:
+    rows = _accessor().get_actor_table(job, "ALIVE")
+    return map(gcs_pb2.ActorTableData.FromString, rows)  # type: ignore[attr-defined]
+
+
+def _placed_groups() -> Iterator[Any]:
+    rows = _accessor().get_placement_group_table()
+    groups = map(gcs_pb2.PlacementGroupTableData.FromString, rows)  # type: ignore[attr-defined]
+    return (group for group in groups if group.state == group.CREATED)
+
+
+def actor_cards() -> dict[int, dict[int, float]]:
+    """For the pid of each of this job's actors on this node, its share of each card by index."""
+    node = ray.get_runtime_context().get_node_id()
+    return {
+        actor.pid: {
+            card.index: card.quantity
+            for entry in actor.resource_mapping
+            if entry.name.partition("_group_")[0] == "GPU"
+            for card in entry.resource_ids
+        }
+        for actor in _live_actors(worker.global_worker.current_job_id)
+        if actor.address.node_id.hex() == node
+    }
+
+
+def count_actors(node: str) -> Counter[str]:
+    """By class."""
+    return Counter(a.class_name for a in _live_actors() if a.address.node_id.hex() == node)
+
+
+class Group(NamedTuple):
+    """A placement group that an actor made."""
+
+    holding: Holding
+    made_at: float
+    environment: Mapping[str, str]
+    """The variables of that actor's runtime environment."""
+
+
+def groups_of_actors() -> Iterator[Group]:
+    """In this job."""
+    job = worker.global_worker.current_job_id.binary()
+    for group in _placed_groups():
+        if group.creator_job_id == job and group.creator_actor_id[:8].strip(b"\xff"):
+            row = _accessor().get_actor_info(ray.ActorID(group.creator_actor_id))
+            actor = gcs_pb2.ActorTableData.FromString(row or b"")  # type: ignore[attr-defined]
+            variables = json.loads(actor.serialized_runtime_env or "{}").get("env_vars", {})
+            yield Group(_holding(group), group.stats.creation_request_received_ns / 1e9, variables)
+
+
+def _holding(group: Any, whose: str = "") -> Holding:
+    who = f"placement group {group.name or group.placement_group_id.hex()[:8]} {whose}"
+    return Holding(who.strip(), _by_node(state._gen_placement_group_info(group)))
+
+
 def other_holdings() -> Iterator[Holding]:
     """Live actors and placement groups. Ray lists what tasks hold only through its dashboard."""
-    accessor = _accessor()
     jobs = {job["JobID"]: job for job in state.job_table()}
 
     def of_job(job_id: bytes) -> str:
@@ -106,17 +161,12 @@ def other_holdings() -> Iterator[Holding]:
             return "of this job"
         return f"of job {job_id.hex()} (driver pid {job.get('DriverPid')})"
 
-    for row in accessor.get_actor_table(None, "ALIVE"):
-        actor = gcs_pb2.ActorTableData.FromString(row)  # type: ignore[attr-defined]
+    for actor in _live_actors():
         if not actor.placement_group_id.strip(b"\xff"):
             who = f"actor {actor.name or actor.class_name} (pid {actor.pid}) {of_job(actor.job_id)}"
             yield Holding(who, {actor.address.node_id.hex(): dict(actor.required_resources)})
-    for row in accessor.get_placement_group_table():
-        group = gcs_pb2.PlacementGroupTableData.FromString(row)  # type: ignore[attr-defined]
-        if group.state == group.CREATED:
-            name = group.name or group.placement_group_id.hex()[:8]
-            who = f"placement group {name} {of_job(group.creator_job_id)}"
-            yield Holding(who, _by_node(state._gen_placement_group_info(group)))
+    for group in _placed_groups():
+        yield _holding(group, of_job(group.creator_job_id))
 
 
 def other_jobs() -> list[str]:

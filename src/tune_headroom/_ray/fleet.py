@@ -1,5 +1,6 @@
 """The agents: one on each node that can run trials, replaced when it dies."""
 
+import math
 import os
 import re
 import time
@@ -13,6 +14,7 @@ import ray
 from ray.exceptions import ActorUnschedulableError, GetTimeoutError, RayActorError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from tune_headroom._ray import cluster
 from tune_headroom._ray.request import Request
 from tune_headroom.core.readings import NodeReading, Orders
 from tune_headroom.core.state import Demand, covers
@@ -67,6 +69,7 @@ class Fleet:
     ) -> None:
         self._tell_once = tell_once
         self.posts: dict[str, Post] = {}
+        self.sweep = brief.sweep
         self._brief = brief
         self.system_config = system_config
         self.home = ray.get_runtime_context().get_node_id()
@@ -169,7 +172,12 @@ class Fleet:
         if post.agent is None:
             if post.resting or now - post.failed_at < _RESTART_AFTER_S:
                 return
-            brief = replace(self._brief, driver=os.getpid() if post.node == self.home else None)
+            brief = replace(
+                self._brief,
+                driver=os.getpid() if post.node == self.home else None,
+                gpus=math.ceil(post.resources.get("GPU", 0)),
+                actor_cards=cluster.actor_cards,
+            )
             post.agent = _RemoteAgent.options(
                 scheduling_strategy=NodeAffinitySchedulingStrategy(post.node, soft=False),
                 # Ray lowers its workers' priority, and the guard must not queue behind the trials.

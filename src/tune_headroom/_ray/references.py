@@ -12,12 +12,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from ray.cloudpickle.cloudpickle import _extract_code_globals, _should_pickle_by_reference
+from ray.experimental import get_local_object_locations
 from ray.tune.registry import _ParameterRegistry
 
 Link = tuple[Any, object]
 """A label such as `global model` or `.cache`, or a 1-tuple with a key; and what it leads to."""
 
 _SEQUENCES = (list, tuple, set, frozenset, deque)
+_CODE = (type, types.FunctionType, functools.partial)
 _HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__")
 
 
@@ -86,6 +88,20 @@ def links(thing: Any, *, shipped: bool) -> Iterator[Link]:
     else:
         yield from _of_state(thing) if shipped and _has_a_say(thing) else _attributes(thing)
         yield "", type(thing)
+
+
+def parameter_bytes(trainable: Any) -> int:
+    """The size of what `tune.with_parameters` has put in the object store for it."""
+    wrappers, references = [trainable], set()
+    for wrapper in wrappers:
+        if isinstance(wrapper, _ParameterRegistry):
+            references |= set(wrapper.references.values())
+        elif isinstance(wrapper, _CODE) and flat_size(wrapper) is None:
+            for _, part in links(wrapper, shipped=True):
+                is_new = isinstance(part, (*_CODE, _ParameterRegistry)) and part not in wrappers
+                wrappers += [part] if is_new else []
+    places = get_local_object_locations(list(references)) if references else {}
+    return sum(place["object_size"] or 0 for place in places.values())
 
 
 def _from_ray(thing: Any) -> bool:

@@ -166,6 +166,18 @@ class Steering:
         remove_placement_group(group)
 
 
+class Block(Steering):
+    """Keeps a share of one card from being given out, until it is closed."""
+
+    def _clear_the_way(self) -> bool:
+        share = super()._clear_the_way() and self._take(self._gpus, patient=True)
+        if not share or not self._is_wanted(share):
+            return False
+        for group in [group for group in self._groups if group is not share]:
+            self._free(group)
+        return True
+
+
 def _larger_sizes(fraction: float) -> list[float]:
     """A whole card, then the doublings of `fraction`, largest first."""
     sizes = []

@@ -18,6 +18,7 @@ from tune_headroom.core.readings import Kind
 from tune_headroom.core.reasons import why_admitted, why_waiting
 from tune_headroom.core.schedule import Credit, Fit, Schedule
 from tune_headroom.core.state import Attempt, Forecast, Head, IdleActor, Node, State, Ticket
+from tune_headroom.units import format_bytes
 
 _CLOSE_LOOKS = 6
 """How many trials that turn out not to fit are examined in one round."""
@@ -36,6 +37,9 @@ class Admit:
     cards: tuple[Pool, ...]
     forecasts: dict[Kind, Forecast]
     alone: frozenset[Kind]
+    parts: dict[Pool, float] = field(default_factory=dict)
+    at_least: dict[Kind, int] = field(default_factory=dict)
+    foreseen: dict[Kind, int] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
@@ -95,11 +99,14 @@ class Round:
     def _fit_of(self, attempt: Attempt, giving_way: Sequence[Attempt]) -> Fit | None:
         holding = self._schedule.holding
         credit = {pool: sum(holding(other, pool) for other in giving_way) for pool in attempt.pools}
+        for pool in credit if attempt.reused else ():
+            credit[pool] -= self._ledger.kept.beneath(pool.kind, holding(attempt, pool))
         return self._schedule.find(attempt.ticket, attempt.cards, credit)
 
     def _keep_room_for(self, ticket: Ticket, fit: Fit | None, cards: tuple[Pool, ...] = ()) -> None:
         node, schedule, plan = self._node, self._schedule, self._plan
         if plan.wait is None:
+            cards = schedule.cards_in_question(ticket) or cards
             plan.wait = why_waiting(ticket, node, cards, schedule, self._ledger.knowledge)
         if fit is None:
             return
@@ -143,7 +150,7 @@ class Round:
             return False
         reusable = self._reusable_for(ticket)
         for actor in reusable:
-            fit = schedule.find(ticket, actor.cards, self._held_by(actor))
+            fit = schedule.find(ticket, actor.cards, self._credit_in(actor))
             if fit is not None and self._may_begin(ticket, fit, actor):
                 self._admit(self._launch(ticket, fit, actor), fit)
                 return True
@@ -224,8 +231,20 @@ class Round:
         return attempt
 
     def _admit(self, attempt: Attempt, fit: Fit) -> None:
-        forecasts = {pool.kind: need for pool, need in fit.forecasts.items()}
-        self._plan.steps.append(Admit(attempt.ticket, fit.cards, forecasts, fit.alone))
+        forecasts, ticket = fit.by_kind, attempt.ticket
+        at_least: dict[Kind, int] = {}
+        for pool, need in fit.forecasts.items():
+            held = self._node.used_by(attempt.worker, pool) * attempt.reused
+            if beneath := self._ledger.kept.beneath(pool.kind, held):
+                at_least[pool.kind] = max(at_least.get(pool.kind, 0), need.expected + beneath)
+        if self._schedule.for_inputs(ticket):
+            at_least.setdefault("host", forecasts["host"].expected)
+        sizes = self._ledger.knowledge.sizes
+        fits = {kind: sizes[kind].fitted(ticket) for kind in forecasts if attempt.reused}
+        foreseen = {kind: fitted.median for kind, fitted in fits.items() if fitted}
+        self._plan.steps.append(
+            Admit(ticket, fit.cards, forecasts, fit.alone, fit.parts, at_least, foreseen)
+        )
         self._plan.steps += why_admitted(attempt.ticket, fit, self._schedule)
         self._node.attempts[attempt.lease] = replace(
             attempt, state=State.ADMITTED, cards=fit.cards, forecasts=forecasts, alone=fit.alone
@@ -235,6 +254,12 @@ class Round:
     def _held_by(self, *actors: IdleActor) -> Credit:
         node = self._node
         return {pool: sum(node.used_by(a.worker, pool) for a in actors) for pool in node.pools}
+
+    def _credit_in(self, actor: IdleActor) -> Credit:
+        beneath = self._ledger.kept.beneath
+        return {
+            pool: held - beneath(pool.kind, held) for pool, held in self._held_by(actor).items()
+        }
 
     def _reusable_for(self, ticket: Ticket) -> list[IdleActor]:
         """Largest first. None after a failure: what one has kept must not fail the retry."""
@@ -246,14 +271,26 @@ class Round:
 
     def _soon_reusable(self, ticket: Ticket) -> bool:
         """Whether waiting with every idle actor kept is quicker than replacing one of them."""
-        for actor in self._reusable_for(ticket)[:1] if self._node.admitted else ():
-            fit = self._schedule.find(ticket, actor.cards, self._held_by(actor))
+        reusable, node = self._reusable_for(ticket), self._node
+        for actor in reusable:
+            settled = node.read_at - actor.since >= self._policy.settling_s
+            if not settled and self._credit_in(actor) != self._held_by(actor):
+                return True
+        for actor in reusable[:1] if node.admitted else ():
+            fit = self._schedule.find(ticket, actor.cards, self._credit_in(actor))
             return fit is not None and 0 < fit.start <= self._schedule.startup
         return False
 
     def _retire_one(self, ticket: Ticket) -> None:
         idle = self._node.idle
         actor = min(idle.values(), key=lambda a: (a.demand == ticket.demand, -self._size(a)))
+        credit = self._credit_in(actor)
+        for pool, held in self._held_by(actor).items():
+            settled = self._node.read_at - actor.since >= self._policy.settling_s
+            if settled and held - credit[pool] > pool.reserve:
+                kept = f"{format_bytes(held)} of {pool.reading.label}"
+                reason = f"it still held {kept}, which left no room for the next trial"
+                self._plan.steps.append(Decision("leak", actor.trial, reason, held, pool.id))
         self._plan.steps.append(retirement(self._node, actor, f"is in the way of {ticket.trial}"))
         del idle[actor.worker]
 

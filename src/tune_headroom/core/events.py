@@ -122,6 +122,13 @@ class HostMayCome:
 
 
 @dataclass(frozen=True, slots=True)
+class InputsWeighed:
+    """The bytes of the objects that every trial is handed."""
+
+    size: int
+
+
+@dataclass(frozen=True, slots=True)
 class Recalled:
     """A trial of an earlier run."""
 
@@ -149,6 +156,7 @@ Event = (
     | NodeLost
     | NodeResting
     | HostMayCome
+    | InputsWeighed
     | Recalled
     | Tick
 )

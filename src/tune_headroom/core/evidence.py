@@ -9,6 +9,7 @@ from tune_headroom.core.policy import Policy
 from tune_headroom.core.pool import DIP, Pool
 from tune_headroom.core.readings import Kind
 from tune_headroom.core.state import Attempt, Node
+from tune_headroom.units import format_bytes
 
 _KILL_NOTICED_WITHIN_S = 10.0
 _ALONE_FOR_S = 1.0
@@ -45,6 +46,8 @@ class Shortage:
     """An allocation failed, and the trial raised the error itself."""
     pressed: bool
     """A limit was at hand that accounts for the failure."""
+    inherited: int = 0
+    """What an earlier trial had left in its actor, if that is to blame. No bound includes it."""
 
 
 def weigh(
@@ -52,7 +55,7 @@ def weigh(
 ) -> Shortage | None:
     """None if nothing shows that the failure was for want of memory."""
     kind: Kind = attempt.short_of if attempt.sent_back or error is None else error.kind
-    pool = min((p for p in attempt.pools if p.kind == kind), key=_capacity, default=None)
+    pool = attempt.node.host if kind == "host" else _card_that_ran_out(attempt, error)
     certain = attempt.sent_back or (error is not None and error.certain)
     lost = fate in ("node lost", "unseen")
     if not certain and not _under_pressure(attempt, pool, error, fate, policy, now):
@@ -62,6 +65,8 @@ def weigh(
         return None
 
     bound, asked = attempt.course.peak(kind), (error.requested or 0) if error else 0
+    if pool is not None and kind == "gpu" and attempt.cards[1:]:
+        bound = attempt.course.card_peaks.get(pool, 0)
     if error is not None and asked:
         holding = attempt.node.used_by(attempt.worker, pool) if pool else 0
         bound = max(bound, (error.held or holding) + asked)
@@ -80,7 +85,7 @@ def weigh(
     return Shortage(
         kind,
         pool,
-        _cause(attempt, kind, fate, by_loss=lost and not certain),
+        _cause(attempt, kind, pool, fate, by_loss=lost and not certain),
         bound,
         own_bound=asked if attempt.reused else bound,
         shared=shared,
@@ -92,9 +97,37 @@ def weigh(
     )
 
 
-def _cause(attempt: Attempt, kind: Kind, fate: Fate, *, by_loss: bool) -> str:
+def _card_that_ran_out(attempt: Attempt, error: OutOfMemory | None) -> Pool | None:
+    """The one that the error names, or else the fullest."""
+    course, cards = attempt.course, attempt.cards
+    device = error.device if error else None
+    # One that has changed its CUDA_VISIBLE_DEVICES numbers them otherwise.
+    named = course.numbered[device : device + 1] if device is not None and not course.picked else ()
+    if not cards and error is not None and error.certain and not course.placed:
+        # It failed before any reading had shown where it was.
+        cards = tuple(attempt.node.cards.values())
+    used = [card for card in cards if course.card_peaks.get(card) or card in course.picked]
+    suspects = [card for card in cards if card.id in named] or (used if course.picked else cards)
+    return min(suspects or cards, key=lambda card: card.recent_headroom, default=None)
+
+
+def _largest_other(attempt: Attempt, card: Pool) -> tuple[int, str]:
+    node = attempt.node
+    names = {worker: f"what {trial} left behind" for worker, (trial, _) in node.ended.items()}
+    names |= {other.worker: other.ticket.trial for other in node.attempts.values()}
+    others = [(node.used_by(w, card), name) for w, name in names.items() if w != attempt.worker]
+    others += [(holder.used, str(holder)) for holder in card.reading.outsiders]
+    return max(others, default=(0, ""))
+
+
+def _cause(attempt: Attempt, kind: Kind, pool: Pool | None, fate: Fate, *, by_loss: bool) -> str:
     if not by_loss:
-        return attempt.reason or f"it ran out of {_NAMES[kind]}"
+        where = ""
+        if pool is not None and kind == "gpu":
+            held, holder = _largest_other(attempt, pool)
+            where = f"on {pool.reading.label}"
+            where += f", where {holder} held {format_bytes(held)}, " if held else " "
+        return attempt.reason or f"{where}it ran out of {_NAMES[kind]}"
     seen = attempt.course.began and fate != "unseen"
     return f"its node was lost {'near its memory limit' if seen else 'between two readings'}"
 
@@ -102,10 +135,6 @@ def _cause(attempt: Attempt, kind: Kind, fate: Fate, *, by_loss: bool) -> str:
 def _in_a_dip(attempt: Attempt, pool: Pool, bound: int) -> bool:
     """The guard goes by the kernel's own figure, so where it evicted shows how much there was."""
     return pool.has_dipped or (attempt.sent_back and bound < DIP * pool.room - pool.reserve // 2)
-
-
-def _capacity(pool: Pool) -> int:
-    return pool.capacity
 
 
 def _kernel_killed(attempt: Attempt, now: float) -> bool:
@@ -127,7 +156,12 @@ def _under_pressure(
         return True
     if fate == "node lost" and (not attempt.course.began or _was_near(attempt.node, policy)):
         return True
-    return (pool.kind == "host" and _kernel_killed(attempt, now)) or pool.recently_tight
+    if pool.kind == "host":
+        return _kernel_killed(attempt, now) or pool.recently_tight
+    # A card refuses a large request while some of it is still free.
+    nearly_full = pool.recent_headroom < (1 - policy.near_share) * pool.capacity
+    by_others = attempt.course.peak("gpu") < policy.near_share * pool.room
+    return pool.recently_tight or (nearly_full and by_others and error is not None)
 
 
 def _was_near(node: Node, policy: Policy) -> bool:

@@ -4,11 +4,13 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator
 
+from tune_headroom.core.habits import Habits
 from tune_headroom.core.knowledge import Knowledge
 from tune_headroom.core.policy import Policy
 from tune_headroom.core.pool import Pool
 from tune_headroom.core.queue import Queue
 from tune_headroom.core.readings import KINDS, Kind
+from tune_headroom.core.reuse import Reuse
 from tune_headroom.core.state import Attempt, Node, Ticket
 
 
@@ -18,6 +20,10 @@ class Ledger:
         self.reuse = reuse
         self.enforce = enforce
         self.knowledge = Knowledge(policy)
+        self.habits = Habits()
+        self.kept = Reuse(self.knowledge)
+        self.inputs = 0
+        """Bytes that each trial is handed, and may copy. It is 0 again once one has reported."""
         self.queue = Queue()
         self.nodes: dict[str, Node] = {}
         self.tickets: dict[str, Ticket] = {}

@@ -11,6 +11,7 @@ from tune_headroom.core.backfill import Admit, Launch, Plan, Round, retirement
 from tune_headroom.core.decisions import Decision
 from tune_headroom.core.declines import Declines
 from tune_headroom.core.events import Conclusion, Event, Fault, Outcome
+from tune_headroom.core.evidence import Shortage
 from tune_headroom.core.knowledge import Lesson
 from tune_headroom.core.ledger import Ledger
 from tune_headroom.core.policy import Policy
@@ -100,7 +101,7 @@ class Machine:
         tracking.note_running(attempt, event.worked, now)
         tracking.measure(attempt, event.peaks)
         if event.is_report:
-            course = attempt.course
+            course, self.ledger.inputs = attempt.course, 0
             course.reports, course.worked_at_report = course.reports + 1, event.worked
             for trace in course.traces.values():
                 trace.report(course.reports)
@@ -125,11 +126,30 @@ class Machine:
             self._choose_pool_policies()
         self._end(attempt, verdict.outcome, now)
         self._out.append(decision)
+        if verdict.shortage is not None:
+            self._note_shortage(attempt, verdict.shortage, now)
         for pool in attempt.pools:
             if decision.action == "too_large" and decision.pool == pool.id:
                 with self._forecasting():
                     ceiling = ledger.ceilings()[pool.kind]
                     self._declines.too_large(ticket, pool.kind, decision.bytes, ceiling)
+
+    def _note_shortage(self, attempt: Attempt, shortage: Shortage, now: float) -> None:
+        ledger, ticket, pool = self.ledger, attempt.ticket, shortage.pool
+        if pool in attempt.given:
+            ticket.card_floors[attempt.given.index(pool)] = shortage.bound
+        elif pool is not None and pool in attempt.course.picked and not attempt.course.has_picked:
+            ledger.habits.note_pick(attempt, [pool])
+            ledger.knowledge.uses_cards_unasked |= not ticket.demand.gpus
+        if pool is not None and shortage.inherited:
+            ledger.kept.note_failure(ticket.trial, pool.kind, shortage.bound, shortage.inherited)
+            reason = (
+                f"it ran out of memory on top of {format_bytes(shortage.inherited)} of "
+                f"{pool.reading.label} that earlier trials had left there, so no actor is reused"
+            )
+            self._out.append(Decision("leak", ticket.trial, reason, shortage.inherited, pool.id))
+            for node in ledger.nodes.values():
+                self._retire_all(node, "may keep what its trial held", now)
 
     def _note_harm(self, trial: str, *, harmed: bool) -> None:
         """A trainable that cannot be held is admitted as on a card without a guard."""
@@ -170,6 +190,10 @@ class Machine:
         complete, failed = outcome == "complete", outcome in ("memory", "disturbed", "error")
         lesson = forecast.lesson_of(attempt, knowledge, complete=complete, failed=failed)
         knowledge.learn(attempt.ticket.trial, lesson)
+        if not failed and (complete or course.reports):
+            self.ledger.habits.learn(attempt)
+            self.ledger.kept.learn(attempt)
+            knowledge.uses_cards_unasked |= course.has_picked and not attempt.ticket.demand.gpus
         if attempt.ticket.demand.elsewhere and course.reports:
             knowledge.elsewhere = max(knowledge.elsewhere or 0, course.elsewhere)
         sizes = {kind: size for kind, (size, exact) in lesson.sizes.items() if exact}
@@ -222,8 +246,8 @@ class Machine:
         if len(floors) == tracking.KEPT_FLOORS and min(rises) > _RISING_FLOOR:
             reason = f"its actor keeps more after each trial, now {format_bytes(floors[-1])}"
             self._out.append(Decision("leak", ticket.trial, reason, floors[-1]))
-        elif not attempt.reason and node.id in self.ledger.nodes:
-            actor = IdleActor(attempt.worker, ticket.trial, ticket.demand, attempt.cards)
+        elif not (attempt.reason or self.ledger.kept.is_harmful) and node.id in self.ledger.nodes:
+            actor = IdleActor(attempt.worker, ticket.trial, ticket.demand, attempt.given, now)
             node.idle[attempt.worker] = actor
 
     def _actors_unwanted(self, event: events.ActorsUnwanted, now: float) -> None:
@@ -270,6 +294,9 @@ class Machine:
 
     def _host_may_come(self, event: events.HostMayCome, now: float) -> None:
         self.ledger.host_to_come = event.capacity
+
+    def _inputs_weighed(self, event: events.InputsWeighed, now: float) -> None:
+        self.ledger.inputs = event.size
 
     # Planning
 
@@ -336,6 +363,9 @@ class Machine:
                 admitted.move(State.ADMITTED, now)
                 admitted.cards, admitted.forecasts = step.cards, step.forecasts
                 admitted.alone, admitted.room = step.alone, node.host.room
+                admitted.parts, admitted.at_least = step.parts, step.at_least
+                admitted.foreseen = step.foreseen
+                admitted.keep_least()
             else:
                 self._decide(node, step, now)
         node.head, node.wait = plan.head, plan.wait
@@ -376,5 +406,6 @@ _HANDLERS: dict[type, Callable[[Machine, Any, float], None]] = {
     events.NodeLost: Machine._node_lost,
     events.NodeResting: Machine._node_resting,
     events.HostMayCome: Machine._host_may_come,
+    events.InputsWeighed: Machine._inputs_weighed,
     events.Tick: Machine._tick,
 }

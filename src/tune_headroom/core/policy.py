@@ -49,6 +49,8 @@ class Policy:
     """The same while it keeps a card at work. Measured jobs had reached their size by then."""
     overrun: float = 1.5
     """How much further a trial is taken to go that has outgrown its forecast, or has failed."""
+    card_context: int = 768 * MiB
+    """A process that holds no more on a card may have done nothing there but make its context."""
 
     # Admit
     lead: float = 1.3
@@ -61,6 +63,8 @@ class Policy:
     """Trials that a round looks at. More pack no better, and cost the driver time."""
     suggestions_ahead: int = 2
     """A searcher that learns is asked no earlier, so that it sees results first."""
+    settling_s: float = 1.0
+    """An idle actor has given back by then what it will, and a reading has shown it."""
     patience_s: float = 30.0
     """After so long, what was expected soon is no longer waited for."""
 

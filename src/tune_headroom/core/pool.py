@@ -41,9 +41,11 @@ class Pool:
         """`overhead` is what the sweep's driver and fork servers hold. No outsider took it."""
         if reading.limit != self.reading.limit:
             self._best = (now, 0)
+        overhead += sum(holder.used for holder in reading.outsiders if holder.is_driver)
         self.reading, self._overhead = reading, overhead
         room = reading.free + reading.ours
-        taken = [(holder, self._taken_by(holder, room)) for holder in reading.outsiders]
+        strangers = [holder for holder in reading.outsiders if not holder.is_driver]
+        taken = [(holder, self._taken_by(holder, room)) for holder in strangers]
         self.neighbours = [holder for holder, count in taken if count > 0]
         named = room + sum(count for _, count in taken)
 
@@ -60,9 +62,14 @@ class Pool:
     def others(self) -> list[Holder]:
         """All that holds memory outside the sweep, largest first."""
         files = self.reading.files
-        holders = [*self.reading.outsiders]
+        holders = [holder for holder in self.reading.outsiders if not holder.is_driver]
         holders += [Holder("files on tmpfs", None, files, files)] if files else []
         return sorted(holders, key=lambda holder: -holder.used)
+
+    @property
+    def driver(self) -> Holder | None:
+        """On a card. What it holds there is no part of the capacity."""
+        return next((holder for holder in self.reading.outsiders if holder.is_driver), None)
 
     def _taken_by(self, holder: Holder, room: int) -> int:
         """A desktop's or a server's standing programs never leave, so no trial waits for them."""
@@ -123,5 +130,9 @@ class Pool:
         return min(room for _, room, _ in self._recent)
 
     @property
+    def recent_headroom(self) -> int:
+        return min(headroom for _, _, headroom in self._recent)
+
+    @property
     def recently_tight(self) -> bool:
-        return min(headroom for _, _, headroom in self._recent) < self.reading.reserve // 2
+        return self.recent_headroom < self.reading.reserve // 2

@@ -121,6 +121,14 @@ class WorkerReading(NamedTuple):
     """It has asked for a GPU, and the cards have yet to be read since."""
     untouched: tuple[str, ...] = ()
     """The cards on which it runs, though it has neither taken memory there nor reported."""
+    picked: tuple[str, ...] = ()
+    """Those among its cards that it uses without having been given them."""
+    nested: Mapping[str, float] = {}
+    """The shares of cards that Ray gave to actors that it started. For tasks, 0: it is unknown."""
+    numbered: tuple[str, ...] = ()
+    """The cards as CUDA numbers them in its own process."""
+    kept: Mapping[str, int] = {}
+    """What it held at its gate."""
     card: CardUse | None = None
     unguarded: bool = False
     """It shares a card, and takes memory there without asking."""

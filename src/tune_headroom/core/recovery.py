@@ -10,7 +10,7 @@
 """
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tune_headroom.core.decisions import Decision
 from tune_headroom.core.events import Failed, Outcome
@@ -30,6 +30,7 @@ class Verdict:
     outcome: Outcome
     record: Record
     """The trial's, with this failure in it."""
+    shortage: Shortage | None = None
 
 
 def judge(ledger: Ledger, attempt: Attempt, failure: Failed, now: float) -> Verdict:
@@ -50,6 +51,8 @@ def judge(ledger: Ledger, attempt: Attempt, failure: Failed, now: float) -> Verd
     outcome: Outcome = "error"
     after_remedy = record.disturbed or ledger.remedied_at >= attempt.created_at
     if shortage := weigh(attempt, failure.error, failure.fate, ledger.policy, now):
+        if kept := ledger.kept.to_blame(attempt, shortage.pool, shortage.bound):
+            shortage = replace(shortage, bound=shortage.bound - kept, inherited=kept, pressed=True)
         decision, outcome = _for_memory(ledger, attempt, record, shortage), "memory"
     elif after_remedy and not (record.protected or lost):
         record.protected = True
@@ -60,7 +63,7 @@ def judge(ledger: Ledger, attempt: Attempt, failure: Failed, now: float) -> Verd
         _ask_for_more(attempt, record, "host", course.peak("host"), ledger.policy)
     record.disturbed = decision is not None
     record.protected &= decision is not None
-    return Verdict(decision, outcome, record)
+    return Verdict(decision, outcome, record, shortage)
 
 
 def slipped_past_guard(
@@ -153,6 +156,8 @@ def _shortfall(pool: Pool, bound: int, room: int) -> str:
     beyond = bound > room and format_bytes(bound) != limit
     size = f"at least {format_bytes(bound)}" if beyond else f"more than {limit}"
     reached = f" (it had reached {format_bytes(bound)})" if bound and not beyond else ""
+    if pool.driver is not None:
+        source += f", as {pool.driver} holds {format_bytes(pool.driver.used)}"
     return (
         f"it needs {size} of {reading.label}{reached}, "
         f"and a trial that runs alone can have {limit} under {source}"

@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from tune_headroom.core import forecast, spanning
+from tune_headroom.core.cards import Wish, part_of, wish
 from tune_headroom.core.ledger import Ledger
 from tune_headroom.core.pool import LARGER, Pool
 from tune_headroom.core.readings import Kind
@@ -16,7 +17,8 @@ from tune_headroom.core.timeline import COLUMNS, COLUMNS_PER_TRIAL, Profile, Tim
 
 RELEASE_S = 0.3
 """From a trial's end until its memory is back."""
-_LINGERING_S = 2.0
+
+_NO_CARD = Wish()
 
 Credit = Mapping[Pool, int]
 """Bytes that are charged already, and that a trial would take over."""
@@ -36,10 +38,23 @@ class Fit:
     def cards(self) -> tuple[Pool, ...]:
         return tuple(pool for pool in self.forecasts if pool.kind == "gpu")
 
+    @property
+    def by_kind(self) -> dict[Kind, Forecast]:
+        """That of its busiest card stands for all."""
+        needs = sorted(self.forecasts.items(), key=lambda item: item[1].expected)
+        return {pool.kind: need for pool, need in needs}
+
+    @property
+    def parts(self) -> dict[Pool, float]:
+        most = max((self.forecasts[card].expected for card in self.cards), default=0)
+        return {card: self.forecasts[card].expected / most for card in self.cards if most}
+
 
 class Schedule:
     def __init__(self, ledger: Ledger, node: Node, largest: Mapping[Kind, int], now: float) -> None:
+        self._ledger = ledger
         self._node = node
+        self._wishes: dict[Ticket, Wish] = {}
         self._knowledge = knowledge = ledger.knowledge
         self._policy = policy = ledger.policy
         self._largest = largest
@@ -77,13 +92,8 @@ class Schedule:
         return math.ceil((seconds + RELEASE_S) / self._column_s)
 
     def _charge_leftovers(self, pool: Pool, timeline: Timeline) -> None:
-        fresh = 0
-        for worker, count in self._node.leftovers(pool).items():
-            _, ended_at = self._node.ended.get(worker, ("", -math.inf))
-            if self._now - ended_at < _LINGERING_S:
-                fresh += count
-            else:
-                timeline.lingering += count
+        timeline.lingering = sum(self._node.lingering(pool, self._now).values())
+        fresh = sum(self._node.leftovers(pool).values()) - timeline.lingering
         self.releasing |= fresh > 0
         timeline.hold(timeline.lingering)
         # Where earlier trials have been slow to give memory back, the latest will be too.
@@ -97,7 +107,7 @@ class Schedule:
             if pool.kind not in attempt.forecasts or pool not in attempt.pools:
                 held += self.holding(attempt, pool)
                 continue
-            need = attempt.forecasts[pool.kind]
+            need = part_of(attempt.forecasts[pool.kind], attempt.part(pool))
             if pool.kind in attempt.alone:
                 whole = max(timeline.usable, need.expected)
                 profile = Profile.flat(whole, columns=self._columns(need.remaining))
@@ -140,12 +150,21 @@ class Schedule:
             )
         first_sizes = self._first_sizes.get(pool.kind, 0)
         need = forecast.before_start(ticket, pool.kind, usable, self._knowledge, first_sizes)
+        need = part_of(need, self._wishes.get(ticket, _NO_CARD).all_of.get(pool, 1.0))
         least = self._least(ticket, pool)
+        if pool is self._node.host:
+            least = max(least, min(self.for_inputs(ticket), usable))
         return (
             need
             if need.expected >= least
             else need._replace(expected=least, upper=max(need.upper, least))
         )
+
+    def for_inputs(self, ticket: Ticket) -> int:
+        """What a trial of unknown size holds once it has copied what it is handed."""
+        if not self._ledger.inputs or self._knowledge.sizes["host"].fitted(ticket) is not None:
+            return 0
+        return self._ledger.inputs + self._knowledge.durations.base
 
     def _least(self, ticket: Ticket, pool: Pool) -> int:
         """However small the pool, a trial of unknown size will take something beyond its actor."""
@@ -213,40 +232,46 @@ class Schedule:
     ) -> Fit | None:
         """The first fit for a trial, on `cards` if given."""
         host, credit = self._node.host, credit or {}
-        count = self._knowledge.card_count(ticket) if self._node.cards else 0
+        self._wishes[ticket] = wanted = wish(
+            self._ledger, self._node, ticket, cards, self._unreserved, self._now
+        )
         needs, profiles, starts, alone = {}, {}, {}, set()
-        for pool in (host, *(cards or self._open_cards(ticket) if count else ())):
+        for pool in (host, *wanted.cards):
             if (need := self.need_within(ticket, pool)) is not None:
                 needs[pool], profiles[pool] = need, self.profile(pool, need)
                 if ticket.record.failures and need.expected >= self._whole(pool):
                     alone.add(pool)
                     profiles[pool] = Profile.flat(need.expected, columns=len(profiles[pool].usual))
                 starts[pool] = self.timelines[pool].starts(profiles[pool], credit.get(pool, 0))
-        possible = starts.pop(host, None)
-        if possible is None or len(starts) < count:
+        chosen, choice = [host, *wanted.all_of], [c for c in wanted.one_of or () if c in starts]
+        if not starts.keys() >= set(chosen) or not (choice or wanted.one_of is None):
             return None
-        if count:
-            possible = possible & (np.sum(list(starts.values()), axis=0) >= count)
+        possible = np.all([starts[pool] for pool in chosen], axis=0)
+        if choice:
+            possible &= np.any([starts[card] for card in choice], axis=0)
         if not possible.any():
             return None
         start = int(possible.argmax())
-        open_then = sorted((card for card in starts if starts[card][start]), key=self._preference)
-        chosen = [host, *open_then[:count]]
+        choice = choice if wanted.in_order else sorted(choice, key=self._preference)
+        chosen += [card for card in choice if starts[card][start]][:1]
         kinds = frozenset(pool.kind for pool in chosen if pool in alone)
         return Fit(
             start, {p: needs[p] for p in chosen}, {p: profiles[p] for p in chosen}, kinds, credit
         )
 
-    def _open_cards(self, ticket: Ticket) -> list[Pool]:
-        cards = list(self._node.cards.values())
-        if not ticket.demand.gpus:
-            return cards[:1]
-        return [
-            card
-            for card in cards
-            if card.unavailable_until <= self._now and self._node.has_share(card, ticket.demand)
-            if not self._node.is_saturated(card)
-        ]
+    def cards_in_question(self, ticket: Ticket) -> tuple[Pool, ...]:
+        """Those by which it was last found to fit, or not to."""
+        wanted = self._wishes.get(ticket, _NO_CARD)
+        if wanted.one_of or len(wanted.all_of) <= ticket.demand.card_count:
+            return wanted.cards
+        # Some of them are not Ray's to give, and any one may be what it waits for.
+        shortest = max(
+            wanted.all_of, key=lambda c: self.need(ticket, c).expected - self._unreserved(c)
+        )
+        return (shortest,)
+
+    def _unreserved(self, pool: Pool) -> int:
+        return self.timelines[pool].unreserved
 
     def _preference(self, card: Pool) -> tuple[bool, int]:
         return bool(card.neighbours or card.rebound), -self.timelines[card].unreserved

@@ -14,6 +14,7 @@ from tune_headroom.estimate import Settings
 from tune_headroom.estimate.growth import Trace
 
 _SLACK = 1e-6
+_LINGERING_S = 2.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,6 +90,10 @@ class Ticket:
     """Where its next attempt will take up."""
     waited: float = 0.0
     attempt: "Attempt | None" = None
+    picks: frozenset[str] = frozenset()
+    """Ray's ids of the cards that it has picked for itself."""
+    card_floors: dict[int, int] = field(default_factory=dict)
+    """What it has failed for, by each card's place among those that it is given."""
 
 
 class Forecast(NamedTuple):
@@ -152,6 +157,17 @@ class Course:
     """Also where that was a guess, which a trace leaves out."""
     elsewhere: int = 0
     """The most that its bundles have held on another node."""
+    card_peaks: dict[Pool, int] = field(default_factory=dict)
+    numbered: tuple[str, ...] = ()
+    """The cards as its errors number them."""
+    picked: tuple[Pool, ...] = ()
+    """The cards that it is on without having been given them."""
+    has_picked: bool = False
+    """It does its work on those."""
+    placed: bool = False
+    """Ray has given cards to workers that it started, on whichever node."""
+    kept: dict[Kind, int] = field(default_factory=dict)
+    """What its actor held at its gate."""
     card: CardUse | None = None
 
     def peak(self, kind: Kind) -> int:
@@ -182,6 +198,18 @@ class Attempt:
     room: int = 0
     """What the sweep had on the host when it was admitted."""
     course: Course = field(default_factory=Course)
+    parts: dict[Pool, float] = field(default_factory=dict)
+    """Its forecast is for its busiest card. These are the parts of that which fall on each."""
+    foreseen: dict[Kind, int] = field(default_factory=dict)
+    """In a reused actor, its sizes by its config as it was admitted."""
+    at_least: dict[Kind, int] = field(default_factory=dict)
+    """Reserved until its first report, whatever its course."""
+
+    def keep_least(self) -> None:
+        for kind, least in self.at_least.items() if not self.course.reports else ():
+            if need := self.forecasts.get(kind):
+                expected, upper = max(need.expected, least), max(need.upper, least)
+                self.forecasts[kind] = need._replace(expected=expected, upper=upper)
 
     def move(self, state: State, now: float) -> None:
         if state not in TRANSITIONS[self.state]:
@@ -191,6 +219,14 @@ class Attempt:
     @property
     def pools(self) -> tuple[Pool, ...]:
         return (self.node.host, *self.cards)
+
+    @property
+    def given(self) -> tuple[Pool, ...]:
+        """The cards of which Ray counts a share as its own."""
+        return self.cards[: self.ticket.demand.card_count]
+
+    def part(self, pool: Pool) -> float:
+        return self.parts.get(pool, 1.0)
 
     @property
     def admitted(self) -> bool:
@@ -225,6 +261,7 @@ class IdleActor:
     trial: str
     demand: Demand
     cards: tuple[Pool, ...]
+    since: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -273,6 +310,11 @@ class Node:
         return (self.host, *self.cards.values())
 
     @property
+    def rays_cards(self) -> list[Pool]:
+        """A trial may have picked others."""
+        return list(self.cards.values())[: math.ceil(self.resources.get("GPU", 0))]
+
+    @property
     def admitted(self) -> list[Attempt]:
         return [attempt for attempt in self.attempts.values() if attempt.forecasts]
 
@@ -281,7 +323,7 @@ class Node:
         return [attempt for attempt in self.attempts.values() if attempt.state is State.WAITING]
 
     def holders(self) -> Iterator[tuple[Demand, tuple[Pool, ...]]]:
-        yield from ((attempt.ticket.demand, attempt.cards) for attempt in self.attempts.values())
+        yield from ((attempt.ticket.demand, attempt.given) for attempt in self.attempts.values())
         yield from ((actor.demand, actor.cards) for actor in self.idle.values())
 
     def could_run(self, demand: Demand) -> bool:
@@ -316,6 +358,14 @@ class Node:
             worker: count
             for worker, reading in self.workers.items()
             if worker not in live and (count := reading.used.get(pool.id, 0))
+        }
+
+    def lingering(self, pool: Pool, now: float) -> dict[int, int]:
+        """The leftovers that are not on their way back."""
+        return {
+            worker: count
+            for worker, count in self.leftovers(pool).items()
+            if now - self.ended.get(worker, ("", -math.inf))[1] >= _LINGERING_S
         }
 
 

@@ -44,7 +44,7 @@ def absorb(ledger: Ledger, node: Node, reading: NodeReading, now: float) -> list
 
 
 def _follow_state(ledger: Ledger, attempt: Attempt, worker: WorkerReading, now: float) -> None:
-    course, node = attempt.course, attempt.node
+    course = attempt.course
     if worker.base and not course.base:
         _arrive(ledger, attempt, worker, now)
     course.at_gate |= worker.phase == "gated"
@@ -53,11 +53,9 @@ def _follow_state(ledger: Ledger, attempt: Attempt, worker: WorkerReading, now: 
         course.seen_at = now
     if attempt.state is (State.RUNNING if worker.held else State.HELD):
         attempt.move(State.HELD if worker.held else State.RUNNING, now)
-    cards = tuple(node.cards[card] for card in worker.cards or () if card in node.cards)
-    ledger.knowledge.uses_cards_unasked |= bool(cards) and not attempt.ticket.demand.gpus
-    # The cards that Ray gave count, not those that were planned.
-    moved = bool(cards) and set(cards) != set(attempt.cards)
-    attempt.cards = cards or attempt.cards
+    moved = bool(worker.cards) and ledger.habits.follow(attempt, worker, ledger.policy)
+    unasked = (course.placed or course.has_picked) and not attempt.ticket.demand.gpus
+    ledger.knowledge.uses_cards_unasked |= unasked
     denied = course.at_gate and now - max(attempt.since, course.arrived_at) > _DENIED_FOR_S
     if attempt.state is State.ADMITTED and (denied or moved) and attempt.expected("host"):
         attempt.move(State.WAITING, now)
@@ -71,6 +69,9 @@ def _arrive(ledger: Ledger, attempt: Attempt, worker: WorkerReading, now: float)
     attempt.course.at_gate, attempt.course.base = True, worker.base
     if trace := attempt.course.traces.get("host"):
         trace.base = worker.base
+    for pool in attempt.node.pools:
+        kept = attempt.course.kept
+        kept[pool.kind] = max(kept.get(pool.kind, 0), worker.kept.get(pool.id, 0))
     floors = attempt.node.floors.setdefault(attempt.worker, [])
     floors[:] = [*floors[1 - KEPT_FLOORS :], worker.floor]
 
@@ -138,6 +139,15 @@ def measure(attempt: Attempt, peaks: Mapping[Kind, int]) -> None:
 def _follow_guests(ledger: Ledger, node: Node, now: float) -> None:
     knowledge, spread = ledger.knowledge, list(spanning.attempts(ledger))
     node.guests = frozenset(attempt.worker for attempt in spread if attempt.node is not node)
+    # Ray places the actors that a trial starts wherever it likes.
+    own = {attempt.worker for attempt in node.attempts.values()}
+    if strangers := node.workers.keys() - own - node.idle.keys() - node.ended.keys():
+        for attempt in (each for each in ledger.attempts() if each.worker in strangers):
+            node.guests |= {attempt.worker}
+            if (worker := node.workers[attempt.worker]).nested:
+                ledger.habits.note_workers(attempt, worker)
+                if not attempt.course.placed:
+                    attempt.course.placed, attempt.cards = True, attempt.given
     for attempt in spread:
         if attempt.worker in node.guests:
             used = node.used_by(attempt.worker, node.host)
@@ -170,8 +180,9 @@ def review(ledger: Ledger, node: Node) -> None:
             value, exact = forecast.glimpse(attempt, kind, knowledge)
             sizes.glimpse(attempt.ticket.trial, value, exact=exact)
     for attempt in running:
-        pools = {pool.kind: pool for pool in attempt.pools}.values()
+        pools = {pool.kind: pool for pool in sorted(attempt.pools, key=attempt.part)}.values()
         attempt.forecasts = {p.kind: forecast.while_running(attempt, p, knowledge) for p in pools}
+        attempt.keep_least()
 
 
 def orders(ledger: Ledger, node: Node) -> Orders:
@@ -184,12 +195,16 @@ def orders(ledger: Ledger, node: Node) -> Orders:
     return Orders(leases, frozenset(node.idle), wanted, ledger.last_lease, squeezed, seen_out)
 
 
+def needed_now(ledger: Ledger, attempt: Attempt, pool: Pool) -> int:
+    return int(forecast.needed_now(attempt, pool, ledger.knowledge) * attempt.part(pool))
+
+
 def _order(ledger: Ledger, attempt: Attempt) -> Order:
     host, record = attempt.forecasts.get("host", Forecast(0, 0)), attempt.ticket.record
     return Order(
         attempt.worker,
         attempt.admitted,
-        {pool.id: forecast.needed_now(attempt, pool, ledger.knowledge) for pool in attempt.pools},
+        {pool.id: needed_now(ledger, attempt, pool) for pool in attempt.pools},
         host.expected,
         host.upper,
         host.usual,

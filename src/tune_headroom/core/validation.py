@@ -2,10 +2,10 @@
 
 from collections import Counter
 
-from tune_headroom.core.forecast import needed_now
 from tune_headroom.core.ledger import Ledger
 from tune_headroom.core.pool import Pool
 from tune_headroom.core.state import Attempt, Node, State, covers
+from tune_headroom.core.tracking import needed_now
 
 
 def validate(ledger: Ledger, now: float) -> None:
@@ -52,9 +52,7 @@ def _validate_bytes(ledger: Ledger, node: Node, pool: Pool, now: float) -> None:
     assert charged == pool.reading.ours, "bytes are charged to nobody, or twice"
 
     unspent = {
-        attempt: max(
-            needed_now(attempt, pool, ledger.knowledge) - node.used_by(attempt.worker, pool), 0
-        )
+        attempt: max(needed_now(ledger, attempt, pool) - node.used_by(attempt.worker, pool), 0)
         for attempt in node.admitted
         if pool in attempt.pools
     }

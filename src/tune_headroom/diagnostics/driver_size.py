@@ -22,7 +22,7 @@ _REMEDIES = {
 
 
 @dataclass
-class _Course:
+class Course:
     least: int = 0
     now: int = 0
     rises: int = 0
@@ -45,12 +45,17 @@ class _Course:
         return news
 
 
+def worth_saying(room: int) -> int:
+    """The least growth that is."""
+    return max(_LEAST_GROWTH, min(room // 10, 2 * GiB))
+
+
 class Driver:
     def __init__(self, experiment: Experiment) -> None:
         self.node: Node | None = None
         self._experiment = experiment
-        self._memory = _Course()
-        self._checkpoint = _Course()
+        self._memory = Course()
+        self._checkpoint = Course()
         self._most_room = 0
         """The most that the driver and the trials have had between them."""
 
@@ -72,8 +77,7 @@ class Driver:
 
     def on_memory(self) -> str | None:
         room = self.node.host.capacity if self.node else 0
-        worth_saying = max(_LEAST_GROWTH, min(room // 10, 2 * GiB))
-        if self._memory.growth < worth_saying or not self._memory.is_news():
+        if self._memory.growth < worth_saying(room) or not self._memory.is_news():
             return None
         return f"the driver keeps growing: {self.describe()}"
 

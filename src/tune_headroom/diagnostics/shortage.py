@@ -36,8 +36,8 @@ class Books:
         bundles = f" in {len(request.bundles)} bundles" if request.bundles[1:] else ""
         labels = f" with labels {request.selectors}" if any(request.selectors) else ""
         return Cause(
-            f"it asks for {_amounts(asked)}{bundles}{labels}, which the cluster cannot meet: the "
-            f"most that a node has is {_amounts(most)}. Ask for less in tune.with_resources, or "
+            f"it asks for {amounts(asked)}{bundles}{labels}, which the cluster cannot meet: the "
+            f"most that a node has is {amounts(most)}. Ask for less in tune.with_resources, or "
             "add a node that has it",
             final=True,
         )
@@ -56,8 +56,8 @@ class Books:
         options = {"CPU": "num_cpus=0", "GPU": "num_gpus=0", "memory": "memory=0"}
         fix = " and ".join(options.get(name, f"no {name}") for name in held)
         return Cause(
-            f"it asks for {_amounts(total(request.bundles))}, but the {own.who} that runs this "
-            f"sweep holds {_amounts(held)} itself until the sweep ends. Give that {fix}: trials "
+            f"it asks for {amounts(total(request.bundles))}, but the {own.who} that runs this "
+            f"sweep holds {amounts(held)} itself until the sweep ends. Give that {fix}: trials "
             "get their own resources",
             final=True,
         )
@@ -69,14 +69,14 @@ class Books:
         scarce = _scarce(request, free)
         holders = [(h.who, held) for h in cluster.other_holdings() if (held := _held(h, scarce))]
         holders.sort(key=lambda holder: -sum(holder[1].values()))
-        names = "; ".join(f"{who}: {_amounts(held)}" for who, held in holders[:_MOST_NAMED])
+        names = "; ".join(f"{who}: {amounts(held)}" for who, held in holders[:_MOST_NAMED])
         jobs = " or ".join(["this job", *cluster.other_jobs()[:_MOST_NAMED]])
         most = {
             name: max((has.get(name, 0) for has in free.values()), default=0) for name in scarce
         }
         return Cause(
-            f"it asks for {_amounts(total(request.bundles))}, and no node has more than "
-            f"{_amounts(most)} free. Held by {names or f'tasks of {jobs}'}. It starts when that "
+            f"it asks for {amounts(total(request.bundles))}, and no node has more than "
+            f"{amounts(most)} free. Held by {names or f'tasks of {jobs}'}. It starts when that "
             "is given back"
         )
 
@@ -109,7 +109,7 @@ def _held(holding: Holding, names: Collection[str]) -> Resources:
     return {name: held[name] for name in names if held.get(name)}
 
 
-def _amounts(resources: Resources) -> str:
+def amounts(resources: Resources) -> str:
     return " and ".join(
         f"{format_bytes(amount) if 'memory' in name else format(amount, 'g')} {name}"
         for name, amount in resources.items()

@@ -39,6 +39,7 @@ class Stalls:
         driver: Driver,
         autoscaler: Autoscaler,
         store: Callable[[str], str | None],
+        left_groups: Callable[[], list[str]],
         timeout: float | None,
     ) -> None:
         self.reason = ""
@@ -49,6 +50,7 @@ class Stalls:
         self._driver = driver
         self._autoscaler = autoscaler
         self._store = store
+        self._left_groups = left_groups
         self._timeout = math.inf if timeout is None else timeout
         self._since: float | None = None
         self._diagnosed_at = self._told_at = -math.inf
@@ -105,10 +107,9 @@ class Stalls:
         names = [self._narrator.names.get(a.ticket.trial, a.ticket.trial) for a in running]
         more = f" and {len(names) - _MOST_NAMED} more" if names[_MOST_NAMED:] else ""
         behind = f" Waiting behind: {count(len(waiting), 'trial')}." if waiting else ""
-        self.reason = (
-            f"No report and no work from {', '.join(names[:_MOST_NAMED])}{more}.{behind} "
-            "Look for a lock, a queue or a server that a trial waits for."
-        )
+        cause = "".join(f"{found}. " for found in self._left_groups()[:_MOST_NAMED]).strip()
+        self.reason = f"No report and no work from {', '.join(names[:_MOST_NAMED])}{more}.{behind} "
+        self.reason += cause or "Look for a lock, a queue or a server that a trial waits for."
         message = f"nothing has run for {format_seconds(now - (self._since or now))}. {self.reason}"
         self._told_at = now
         self._narrator.note("stall", message)

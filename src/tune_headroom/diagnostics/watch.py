@@ -3,6 +3,7 @@
 import html
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
@@ -17,13 +18,14 @@ from tune_headroom.core.decisions import Decision
 from tune_headroom.core.events import HostMayCome
 from tune_headroom.core.readings import NodeReading
 from tune_headroom.core.state import Attempt
-from tune_headroom.diagnostics import advice, shipping
+from tune_headroom.diagnostics import advice, cards, shipping
 from tune_headroom.diagnostics.caps import on_caps
 from tune_headroom.diagnostics.choices import on_choices
 from tune_headroom.diagnostics.driver_size import Driver
 from tune_headroom.diagnostics.faults import Faults
 from tune_headroom.diagnostics.leaks import on_leak
 from tune_headroom.diagnostics.narrator import Narrator, count
+from tune_headroom.diagnostics.outside import Growth, LeftGroups
 from tune_headroom.diagnostics.stalls import Stalls
 from tune_headroom.diagnostics.stores import on_store
 from tune_headroom.runtime import Runtime
@@ -60,6 +62,8 @@ class Watch:
         self._driver = Driver(experiment)
         self._scaling = scaling
         self._gauges: Gauges | None = None
+        self._growth: dict[str, Growth] = defaultdict(Growth)
+        self._groups = LeftGroups(ledger, fleet.sweep)
         self.stalls = Stalls(
             ledger,
             experiment,
@@ -67,6 +71,7 @@ class Watch:
             self._driver,
             self._scaling.autoscaler,
             lambda node: on_store(fleet.posts[node], fleet.system_config, may_block=True),
+            lambda: self._groups.found,
             config.wait_timeout,
         )
         self._began: float | None = None
@@ -83,11 +88,12 @@ class Watch:
             return
         self._looked_at = now
         self._try(now, self._scale, self._check_silence, self._check_requests, self._check_driver)
+        self._try(now, self._check_cards, self._check_outside)
         self._try(now, self._check_leaks, self.stalls.look, self._describe_waits)
         if now - self._surveyed_at >= _SURVEY_EVERY_S:
             self._surveyed_at = now
             self._try(now, self._publish, self._check_checkpoint, self._check_caps)
-            self._try(now, self._check_stores)
+            self._try(now, self._check_stores, self._check_groups)
 
     def _try(self, now: float, *checks: Callable[[float], None]) -> None:
         for check in checks:
@@ -141,7 +147,31 @@ class Watch:
 
     def _check_requests(self, now: float) -> None:
         for code, message in advice.on_requests(self._ledger):
+            if code != "cards-unasked":
+                self._narrator.once(code, message)
+
+    def _check_cards(self, now: float) -> None:
+        for attempt in self._ledger.attempts():
+            self._tell_of_cards(attempt, ended=False)
+
+    def _tell_of_cards(self, attempt: Attempt, *, ended: bool) -> None:
+        name = self._name(attempt.ticket.trial)
+        for code, message in cards.on_attempt(attempt, name, ended=ended):
             self._narrator.once(code, message)
+
+    def _check_outside(self, now: float) -> None:
+        for node in self._ledger.nodes.values():
+            if message := self._growth[node.id].look(node, now):
+                self._narrator.note("outside", message)
+
+    def _check_groups(self, now: float) -> None:
+        self._groups.look(time.time())
+        for found in self._groups.found[:1]:
+            self._narrator.once(
+                "left-group",
+                f"{found}. Remove it with ray.util.remove_placement_group() in a finally block or "
+                "in cleanup(), or drop reuse_actors if it is not detached.",
+            )
 
     def _check_driver(self, now: float) -> None:
         if message := self._driver.on_memory():
@@ -226,6 +256,8 @@ class Watch:
         for worker in reading.workers.values():
             if worker.greedy and any(worker.peak.get(card) for card in worker.cards or ()):
                 self._narrator.once("greedy", f"trials cannot share a card: {worker.greedy}.")
+        if post.node == self._fleet.home:
+            self._once("driver-on-card", cards.on_driver(self._ledger.nodes[post.node]))
         if reading.driver:
             self._driver.read(self._ledger.nodes[post.node])
             self._expect_room()
@@ -235,8 +267,13 @@ class Watch:
             self._narrator.once(
                 "leak",
                 f"retired the actor of {self._name(decision.trial)}: {decision.reason}. Something "
-                "in the trainable outlives its trial, such as a global cache.",
+                "in the trainable outlives its trial, such as a global model, a cache or a child "
+                "process. Free it as the trial ends, or drop reuse_actors.",
             )
+
+    def ended(self, attempt: Attempt, *, complete: bool) -> None:
+        self._groups.ended(attempt, self._name(attempt.ticket.trial), time.time())
+        self._try(0.0, lambda _: self._tell_of_cards(attempt, ended=complete))
 
     def too_large(self, attempt: Attempt) -> None:
         self._try(0.0, lambda _: self._check_store_of(attempt, "may have lacked room for this"))

@@ -1,20 +1,30 @@
 """This node's cards as pools, with each worker's share of them."""
 
+import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+
+import psutil
 
 from tune_headroom.config.sizes import PoolRule
+from tune_headroom.core.holder import Holder
 from tune_headroom.core.readings import PoolReading
 from tune_headroom.node.background import Background
+from tune_headroom.node.whereabouts import ActorCards, Place, Whereabouts
 from tune_headroom.node.worker import Worker
 from tune_headroom.node.workers import Workers
 from tune_headroom.probes.attribution import CardLedger, Tenant
 from tune_headroom.probes.card_total import LARGEST_CONTEXT
+from tune_headroom.probes.cuda_clients import CudaClients
 from tune_headroom.probes.nvml import CardProbe, CardReading
-from tune_headroom.trial.slot import Slot
+from tune_headroom.probes.outsiders import program_name
 
 _PATIENCE_S = 0.03
 _HUNG_AFTER_S = 5.0
+_SURVEY_EVERY_S = 1.0
+"""For the cards that are no pools, in case a trial picks one."""
 _HUNG = (
     "GPU memory cannot be read: a call to NVML has hung. Check the cards with nvidia-smi. "
     "Host memory is still guarded, and a trial that runs out on a card runs again."
@@ -26,14 +36,29 @@ _UNGUARDED = (
 
 
 class Cards:
-    def __init__(self, node: str, environ: Mapping[str, str], rule: PoolRule) -> None:
+    def __init__(
+        self,
+        node: str,
+        environ: Mapping[str, str],
+        rule: PoolRule,
+        gpus: int | None,
+        driver: int | None,
+        actor_cards: Callable[[], ActorCards],
+    ) -> None:
         self._node = node
         self._rule = rule
         self._ledgers: dict[str, CardLedger] = defaultdict(CardLedger)
+        self._whereabouts = Whereabouts(self._ledgers, actor_cards)
+        self._gpus = gpus
+        self._driver = driver
+        self._drivers_listing: tuple[str, int] | None = None
+        self._picked: dict[str, None] = {}
+        self._due: list[str] = []
+        self._surveyed_at = self._sought_at = -math.inf
         self._start = Background(lambda: CardProbe(environ))
         self._probe = self._start.result(_HUNG_AFTER_S)
-        self._free = Background(lambda: self._probe.free() if self._probe else [])
-        self._read = Background(lambda: self._probe.read() if self._probe else [])
+        self._free = Background(lambda: self._probe.free(self._uuids) if self._probe else [])
+        self._read = Background(lambda: self._probe.read(self._due) if self._probe else [])
         self._pools: list[PoolReading] = []
         self._asks: dict[Worker, int] = {}
         """As they stood before the cards were read."""
@@ -44,6 +69,13 @@ class Cards:
     @property
     def _hung(self) -> bool:
         return max(call.late_by for call in (self._start, self._read)) >= _HUNG_AFTER_S
+
+    @property
+    def _uuids(self) -> list[str]:
+        """Of the pools: Ray's cards, CUDA's default, and any that a trial has picked."""
+        visible = self._probe.visible if self._probe else []
+        count = None if self._gpus is None else max(self._gpus, 1)
+        return list(dict.fromkeys([*visible[:count], *self._picked]))
 
     def faults(self) -> list[str]:
         untold = [why for why, told in self._obstacles.items() if not told]
@@ -59,7 +91,10 @@ class Cards:
         self._probe = self._probe or self._start.result(0)
         if self.fresh:
             self._asks = {w: w.slot.card.ask for w in workers if w.slot is not None}
-        found = self._read.result(_PATIENCE_S) if self._probe and self._probe.has_cards else []
+            self._due = self._uuids
+            if self._probe and self._due and now - self._surveyed_at >= _SURVEY_EVERY_S:
+                self._surveyed_at, self._due = now, self._probe.reachable
+        found = self._read.result(_PATIENCE_S) if self._due else []
         self.fresh = found is not None or self._hung
         if self.fresh:
             self._pools = self._as_pools(now, [c for c in found or () if not c.unified], workers)
@@ -68,41 +103,56 @@ class Cards:
     def _as_pools(
         self, now: float, cards: list[CardReading], workers: Workers
     ) -> list[PoolReading]:
-        for worker in workers:
-            if cards and worker.slot is not None:
-                self._find_cards(worker, worker.slot, cards, workers.trees.pids(worker.key))
-        return [self._read_card(now, card, workers) for card in cards]
+        if not cards or self._probe is None:
+            return []
+        self._whereabouts.follow(now, workers, cards, self._probe)
+        for worker, place in self._whereabouts.places.items():
+            self._picked |= dict.fromkeys(place.cards)
+            self._settle(worker, place)
+        readings = {card.uuid: self._read_card(now, card, workers) for card in cards}
+        if now - self._sought_at >= _SURVEY_EVERY_S:
+            self._sought_at = now
+            self._find_driver(cards)
+        return [readings[uuid] for uuid in self._uuids if uuid in readings]
 
     def _pool_id(self, uuid: str) -> str:
         return f"{self._node}/{uuid}"
 
-    def _find_cards(
-        self, worker: Worker, slot: Slot, cards: list[CardReading], pids: frozenset[int]
-    ) -> None:
-        if worker.cards is None and slot.asked_for_gpu and self._probe:
-            worker.cards = tuple(map(self._pool_id, self._probe.resolve(slot.devices.decode())))
-        # Ray leaves every card visible to an actor that asked for none, and to what it starts.
-        touched = [card for card in cards if pids & card.processes.keys()]
-        if not touched and not worker.cards and slot.gpu_held >= 0:
-            touched = cards[:1]
-        if touched:
-            ids = [self._pool_id(card.uuid) for card in touched]
-            worker.cards = tuple(dict.fromkeys([*(worker.cards or ()), *ids]))
+    def _settle(self, worker: Worker, place: Place) -> None:
+        cards = tuple(map(self._pool_id, place.cards))
+        for left in {*(worker.cards or ())} - {*cards}:
+            worker.used.pop(left, None)
+            worker.peak.pop(left, None)
+        worker.cards = cards if cards or place.lease else None
+        worker.picked = tuple(
+            self._pool_id(card) for card in place.picked if card not in place.nested
+        )
+        worker.numbered = tuple(map(self._pool_id, place.numbered))
+        worker.nested = {self._pool_id(card): share for card, share in place.nested.items()}
+
+    def _tenant(self, card: str, worker: Worker, workers: Workers) -> Tenant:
+        place, slot = self._whereabouts.places[worker], worker.slot
+        counted = slot is not None and slot.gpu_held >= 0 and card not in place.nested
+        return Tenant(
+            place.pids_on(card, workers.trees.pids(worker.key)),
+            slot.gpu_held if slot is not None and counted else None,
+            active=worker.granted or slot is None,
+            since=None if card in place.given else place.since,
+        )
 
     def _read_card(self, now: float, card: CardReading, workers: Workers) -> PoolReading:
         pool = self._pool_id(card.uuid)
         present = [worker for worker in workers if pool in (worker.cards or ())]
         tenants = {
-            str(worker.lease): Tenant(
-                workers.trees.pids(worker.key),
-                worker.slot.gpu_held if worker.slot and worker.slot.gpu_held >= 0 else None,
-                active=worker.granted,
-            )
+            str(worker.lease): tenant
             for worker in present
-            if not workers.trees.empty(worker.key)
+            if (tenant := self._tenant(card.uuid, worker, workers)).pids
         }
         shares = self._ledgers[card.uuid].update(now, card, tenants)
         for worker in present:
+            if card.mps_clients:
+                listed = card.mps_clients & workers.trees.pids(worker.key)
+                worker.mps_clients = listed | (worker.mps_clients or frozenset())
             worker.used[pool] = used = shares.held.get(str(worker.lease), 0)
             if used and worker.granted and str(worker.lease) in shares.certain:
                 worker.peak[pool] = max(worker.peak.get(pool, 0), used)
@@ -127,12 +177,31 @@ class Cards:
             ours,
             self._rule.reserve_bytes(min(card.free + ours, cap or card.total)),
             cap,
-            outsiders=tuple(shares.outsiders),
+            outsiders=tuple(self._marked(card.uuid, holder) for holder in shares.outsiders),
             card=card.ray_id,
             solo_start=shares.needs_solo_start,
         )
 
+    def _marked(self, card: str, holder: Holder) -> Holder:
+        if self._driver and (
+            holder.pid == self._driver or (card, holder.pid) == self._drivers_listing
+        ):
+            with suppress(psutil.Error):
+                process = psutil.Process(self._driver)
+                name = f"this sweep's own script, {program_name(process, process.cmdline())}"
+                return replace(holder, name=name, pid=self._driver, is_driver=True)
+        return holder
+
+    def _find_driver(self, cards: list[CardReading]) -> None:
+        """Under another namespace's pids it can be told only if it is the one stranger."""
+        strangers = [(c, pid) for c, ledger in self._ledgers.items() for pid in ledger.unclaimed()]
+        if self._driver and self._drivers_listing not in strangers:
+            hidden = len(strangers) == 1 and not any(self._driver in c.processes for c in cards)
+            found = hidden and CudaClients().has_context(self._driver)
+            self._drivers_listing = strangers[0] if found else None
+
     def close(self) -> None:
+        self._whereabouts.close()
         calls = (self._start, self._free, self._read)
         if self._probe and not any(call.late_by for call in calls):
             self._probe.close()

@@ -118,5 +118,6 @@ class Host:
         for entry in others:
             if (held := entry.held.get("host", 0)) and self.is_shared_with(entry):
                 name = f"the trials of the sweep {entry.name or entry.sweep}"
-                holders.append(Holder(name, entry.agent if entry.is_visible else None, held, held))
+                pid = entry.agent if entry.is_visible else None
+                holders.append(Holder(name, pid, held, held, is_sweep=True))
         self._holders = tuple(holders)

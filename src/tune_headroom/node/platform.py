@@ -3,7 +3,7 @@
 import os
 import shutil
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -19,6 +19,7 @@ from tune_headroom.node.leftovers import Leftovers
 from tune_headroom.node.monitor import Look
 from tune_headroom.node.registry import Entry, Registry
 from tune_headroom.node.signals import Suspender
+from tune_headroom.node.whereabouts import ActorCards
 from tune_headroom.node.worker import Worker
 from tune_headroom.node.workers import Workers
 from tune_headroom.probes.host import HostProbe
@@ -43,6 +44,9 @@ class Brief:
     """The driver's pid, if it runs on this node."""
     name: str = ""
     """The experiment's."""
+    gpus: int | None = None
+    """How many of this node's cards Ray gives out."""
+    actor_cards: Callable[[], ActorCards] = dict
 
 
 class RealPlatform:
@@ -51,13 +55,13 @@ class RealPlatform:
     ) -> None:
         self._brief = brief
         self._node = node
-        self._workers = Workers(brief.sweep, node, raylet)
+        self._suspender = Suspender()
+        self._workers = Workers(brief.sweep, node, raylet, self._suspender)
         self._host = Host(node, probe, brief.host, brief.driver)
         self._drain = Drain(probe.root)
-        self._cards = Cards(node, environ, brief.gpu)
+        self._cards = Cards(node, environ, brief.gpu, brief.gpus, brief.driver, brief.actor_cards)
         self._registry = Registry(sweep_directory(brief.sweep, node).name)
         self._leftovers = Leftovers(self._workers)
-        self._suspender = Suspender()
         self._evictions = Evictions(self._workers, self._host.id)
         self._orders = Orders()
         self._pools: list[PoolReading] = []

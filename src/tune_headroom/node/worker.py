@@ -30,6 +30,11 @@ class Worker:
     base: int = 0
     at_gate: dict[str, int] = field(default_factory=dict)
     cards: tuple[str, ...] | None = None
+    picked: tuple[str, ...] = ()
+    nested: dict[str, float] = field(default_factory=dict)
+    numbered: tuple[str, ...] = ()
+    mps_clients: frozenset[int] | None = None
+    """None unless one of its cards is under MPS."""
     granted: bool = False
     held: bool = False
     suspended_at: float | None = None
@@ -112,7 +117,15 @@ class Worker:
         if slot is not None and (use := self._card_use()):
             measured = slot.card.context + (slot.card.peak or slot.card.holding)
             return max(int(measured), use.usual, use.asked * use.waits)
-        if slot is None or slot.gpu_held < 0 or slot.greedy:
+        # Its counters are those of its own process, on its busiest card.
+        is_busiest = peak >= max(self.peak.get(each, 0) for each in self.cards or [card])
+        if (
+            slot is None
+            or slot.gpu_held < 0
+            or slot.greedy
+            or card in self.nested
+            or not is_busiest
+        ):
             return peak
         context = max(peak - slot.gpu_peak_held, min(self.used[card] - slot.gpu_held, GiB), 0)
         return int(context + slot.gpu_peak_needed)
@@ -188,6 +201,7 @@ class Worker:
                 self._peaks(host),
                 cards=self.cards,
                 still=progress.idle,
+                nested=self.nested,
             )
         worked, cards = slot.worked(self.suspended_at or now), self.cards or ()
         untouched = self.granted and slot.reported_at < 0
@@ -210,6 +224,10 @@ class Worker:
             between_reports=slot.position == Position.BETWEEN_REPORTS,
             pausable=bool(slot.pausable),
             evicted=self.killed,
+            picked=self.picked,
+            nested=self.nested,
+            numbered=self.numbered,
+            kept=self.at_gate,
             cards_unknown=bool(slot.asked_for_gpu)
             and (unread or (has_cards and self.cards is None)),
             untouched=tuple(

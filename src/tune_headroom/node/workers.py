@@ -13,6 +13,8 @@ from tune_headroom.forkserver.folders import (
     sweep_directory,
 )
 from tune_headroom.forkserver.request import FORK_VARIABLE
+from tune_headroom.node import mps
+from tune_headroom.node.signals import Suspender
 from tune_headroom.node.worker import Worker
 from tune_headroom.probes.footprint import Footprint, open_gauge, shared_anonymous
 from tune_headroom.probes.processes import ProcessTrees, find_marker
@@ -25,7 +27,8 @@ _SHARED_AFTER_S = 3.0
 
 
 class Workers:
-    def __init__(self, sweep: str, node: str, raylet: int) -> None:
+    def __init__(self, sweep: str, node: str, raylet: int, suspender: Suspender) -> None:
+        self._suspender = suspender
         self.trees = ProcessTrees()
         self.shared: set[int] = set()
         self.fork_servers = Footprint()
@@ -164,7 +167,17 @@ class Workers:
 
     def signalable(self, worker: Worker) -> list[psutil.Process]:
         """The actor and its descendants. Ray's other workers may serve several trials."""
-        return self.trees.family(worker.key) if worker.slot is not None else []
+        family = self.trees.family(worker.key) if worker.slot is not None else []
+        if worker.mps_clients is None:
+            return family
+        return mps.as_clients(family, worker.mps_clients, self._suspender)
+
+    def helpers(self, worker: Worker) -> dict[int, int]:
+        """Ray's other workers that its trial started, and their descendants: whose each is."""
+        if worker.slot is None and worker.id in self._unopened:
+            return {}
+        own = worker.slot.pid if worker.slot is not None else None
+        return {pid: head for pid, head in self.trees.heads(worker.key).items() if head != own}
 
     def unclaimed(self, worker: Worker) -> list[psutil.Process]:
         """What Ray started for an actor that was called off, and would keep idle for good."""

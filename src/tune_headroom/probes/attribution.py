@@ -35,6 +35,8 @@ class Tenant:
     """`FrameworkUse.held`, at most a second or two old."""
     active: bool = True
     """Its user code has been let run."""
+    since: float | None = None
+    """When its trial began, if that was before it was known to be on this card."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,6 +107,17 @@ class CardLedger:
             needs_solo_start=not self._gives_sizes and not card.unified,
         )
 
+    def unclaimed(self) -> dict[int, float]:
+        """When each process was first listed that has another namespace's pid, and no tenant."""
+        return {
+            pid: one.since for pid, one in self._listings.items() if not (one.local or one.owners)
+        }
+
+    def listed(self, key: str) -> float:
+        """How many listed processes are a tenant's. One that may be another's counts in part."""
+        party = self._parties.get(key)
+        return sum(1 / len(one.owners) for one in self._listings_of(party)) if party else 0.0
+
     def _follow_tenants(self, now: float, tenants: Mapping[str, Tenant]) -> None:
         gone = [self._parties.pop(key) for key in self._parties.keys() - tenants.keys()]
         for key, tenant in tenants.items():
@@ -114,7 +127,7 @@ class CardLedger:
                 if former:
                     gone.remove(former)
                     former.name, former.active, former.just_ended = key, False, former.active
-                self._parties[key] = former or Party(key, since=now)
+                self._parties[key] = former or Party(key, since=tenant.since or now)
             party = self._parties[key]
             if tenant.active and not party.active:
                 party.started_at = None

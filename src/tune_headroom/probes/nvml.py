@@ -1,7 +1,7 @@
 """Readings of NVIDIA cards. The only module that touches NVML, which creates no CUDA context."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -36,6 +36,7 @@ class CardReading:
     """Bytes by pid, None where unknown. In a container the pids may be the host's, or missing."""
     unified: bool = False
     """The card has no memory of its own, so `total` and `free` are 0: the host pool covers it."""
+    mps_clients: frozenset[int] = frozenset()
     busy: bool = False
     """It has run a kernel within the last second or so."""
 
@@ -63,28 +64,37 @@ class CardProbe:
         except _ERRORS as error:
             self._faults["driver"] = f"GPU memory cannot be read: NVML did not start ({error})."
         self._visible = select(environ.get("CUDA_VISIBLE_DEVICES"), self._physical)
+        entries = (*select(None, self._physical).items(), *self._visible.items())
+        self._ids = {uuid: entry for entry, uuid in entries}
 
     @property
-    def has_cards(self) -> bool:
-        return bool(self._visible)
+    def visible(self) -> list[str]:
+        """The job's cards, in Ray's order."""
+        return list(self._visible.values())
 
-    def read(self) -> list[CardReading]:
-        """The job's cards in Ray's order, less any that cannot be read."""
+    @property
+    def reachable(self) -> list[str]:
+        """Also those that a trial would see if it set CUDA_VISIBLE_DEVICES itself."""
+        return list(dict.fromkeys([*self.visible, *self._ids]))
+
+    def read(self, uuids: Iterable[str] | None = None) -> list[CardReading]:
+        """These cards or the job's, less any that cannot be read."""
         readings = []
-        for ray_id, uuid in self._visible.items():
+        for uuid in self.visible if uuids is None else uuids:
             if uuid not in self._devices:
                 continue
             try:
-                readings.append(self._read_card(ray_id, uuid))
+                readings.append(self._read_card(self._ids[uuid], uuid))
             except _ERRORS as error:
-                self._note_unreadable(uuid, f"{ray_id} ({self._devices[uuid][1]})", error)
+                if uuid in self.visible:
+                    label = f"{self._ids[uuid]} ({self._devices[uuid][1]})"
+                    self._note_unreadable(uuid, label, error)
         return readings
 
-    def free(self) -> list[int]:
+    def free(self, uuids: Iterable[str]) -> list[int]:
         """Each card's free bytes, at a fraction of the cost of `read`."""
         with suppress(*_ERRORS):
-            visible = (uuid for uuid in self._visible.values() if uuid in self._devices)
-            return [_read_memory(self._devices[uuid][0])[1] for uuid in visible]
+            return [_read_memory(self._devices[u][0])[1] for u in uuids if u in self._devices]
         return []
 
     def resolve(self, cuda_visible_devices: str | None) -> list[str]:
@@ -164,7 +174,7 @@ class CardProbe:
         memory = _read_memory(handle)
         # An allocation between the two calls would look like a stranger's, so read until still.
         for _ in range(_READ_ATTEMPTS):
-            processes = self._read_processes(handle)
+            processes, mps_clients = self._read_processes(handle)
             before, memory = memory, _read_memory(handle)
             if memory == before:
                 break
@@ -172,17 +182,19 @@ class CardProbe:
         busy = False
         with suppress(*_UNSUPPORTED):
             busy = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu > 0
-        return CardReading(uuid, name, ray_id, total, free, processes, total == 0, busy)
+        return CardReading(
+            uuid, name, ray_id, total, free, processes, total == 0, mps_clients, busy
+        )
 
-    def _read_processes(self, handle: Any) -> dict[int, int | None]:
+    def _read_processes(self, handle: Any) -> tuple[dict[int, int | None], frozenset[int]]:
+        """All of them, and the clients of MPS among them."""
         processes: dict[int, int | None] = {}
+        with suppress(*_UNSUPPORTED):
+            processes |= _by_pid(pynvml.nvmlDeviceGetMPSComputeRunningProcesses(handle))
+        mps_clients = frozenset(processes)
         # One that both draws and computes is in two lists, with all its bytes in each.
-        for optional in (
-            pynvml.nvmlDeviceGetGraphicsRunningProcesses,
-            pynvml.nvmlDeviceGetMPSComputeRunningProcesses,
-        ):
-            with suppress(*_UNSUPPORTED):
-                processes |= _by_pid(optional(handle))
+        with suppress(*_UNSUPPORTED):
+            processes |= _by_pid(pynvml.nvmlDeviceGetGraphicsRunningProcesses(handle))
         try:
             processes |= _by_pid(pynvml.nvmlDeviceGetComputeRunningProcesses(handle))
         except _UNSUPPORTED:
@@ -191,7 +203,7 @@ class CardProbe:
                 "This NVIDIA driver does not list a card's processes, so each trial's GPU memory "
                 "is worked out from its framework's counters and changes in the card's total.",
             )
-        return processes
+        return processes, mps_clients
 
     def _note_unreadable(self, uuid: str, label: str, error: Exception) -> None:
         lost = isinstance(error, pynvml.NVMLError_GpuIsLost)

@@ -46,7 +46,7 @@ def is_ray_overhead(command: list[str]) -> bool:
     return bool(words and _RAY_PROGRAM.match(words[0])) or any(map(_RAY_SCRIPT.match, words))
 
 
-def _name(process: psutil.Process, command: list[str]) -> str:
+def program_name(process: psutil.Process, command: list[str]) -> str:
     """The program's name, with the script if it is Python, since "python" names nobody."""
     name = process.name()
     if name.lower().startswith("python"):
@@ -171,5 +171,5 @@ def _describe(gauge: Gauge) -> str | None:
         command = gauge.process.cmdline()
     with suppress(*UNREADABLE):
         if not is_ray_overhead(command):
-            return _name(gauge.process, command)
+            return program_name(gauge.process, command)
     return None

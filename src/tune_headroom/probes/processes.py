@@ -213,6 +213,10 @@ class ProcessTrees:
         root = self._trees[key].root.pid if key in self._trees else None
         return [g.process for g in self._gauges(key) if self._claims[g.pid].through == root]
 
+    def heads(self, key: str) -> dict[int, int]:
+        """For each process, the adopted or attached one that it is or descends from."""
+        return {gauge.pid: self._claims[gauge.pid].through for gauge in self._gauges(key)}
+
     def pids(self, key: str) -> frozenset[int]:
         return frozenset(gauge.pid for gauge in self._gauges(key))
 

@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -35,6 +35,7 @@ class Gatekeeper:
         path: Path,
         *,
         gpus: float,
+        cards: Sequence[object] = (),
         guard_card: bool = False,
         unwind: Callable[[], None] = lambda: None,
     ) -> None:
@@ -43,6 +44,7 @@ class Gatekeeper:
         os.environ[MARKER_VARIABLE] = str(path)
         slot.pid, slot.asked_for_gpu, slot.gpu_held = os.getpid(), gpus > 0, -1
         slot.devices = os.environ.get("CUDA_VISIBLE_DEVICES", "*").encode()[:1023]
+        slot.given = ",".join(map(str, cards)).encode()[:1023] or slot.devices
         self._shares_card = gpus < 1
         self._counted_at = 0.0
         self._peak_at_report = self._step_growth = 0

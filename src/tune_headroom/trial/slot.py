@@ -87,6 +87,7 @@ class Slot(ctypes.Structure):
         ("gpu_peak_needed", ctypes.c_int64),
         ("asked_for_gpu", ctypes.c_int64),
         ("devices", ctypes.c_char * 1024),
+        ("given", ctypes.c_char * 1024),  # Ray's ids of its cards. It may see more.
         ("greedy", ctypes.c_char * 256),
         # Written by the agent. All but the heartbeat are of the lease `gate_for`.
         ("gate_for", ctypes.c_int64),

@@ -14,7 +14,8 @@ from ray.tune.schedulers import TrialScheduler
 
 from tune_headroom._ray import libraries
 from tune_headroom._ray.experiment import Experiment
-from tune_headroom._ray.support import searcher_chain, system_config
+from tune_headroom._ray.references import parameter_bytes
+from tune_headroom._ray.support import argument_of_run, searcher_chain, system_config
 from tune_headroom._ray.tune import feedback, logs, reopening, replays, results
 from tune_headroom._ray.tune.actors import ActorManager
 from tune_headroom._ray.tune.launcher import Launcher
@@ -27,7 +28,7 @@ from tune_headroom._ray.tune.sweep import Setting, Sweep
 from tune_headroom._ray.tune.trainable import SAVE_ME, Origin, figures_key
 from tune_headroom.config.source import ConfigSource, agree
 from tune_headroom.core.decisions import Decision
-from tune_headroom.core.events import Outcome
+from tune_headroom.core.events import InputsWeighed, Outcome
 from tune_headroom.errors import HeadroomError, NothingFitsError
 
 SWITCH = "TUNE_HEADROOM"
@@ -78,6 +79,10 @@ class HeadroomController(TuneController):
         state: _State = _State(self, Sweep(config, self._setting(), experiment, self))
         self._headroom = state
         self._scheduler_alg.cut_short = state.cut_short  # type: ignore[attr-defined]
+        with state.sweep.contained("weighing the trainable's parameters"):
+            state.sweep.runtime.handle(
+                InputsWeighed(parameter_bytes(argument_of_run("run_or_experiment")))
+            )
         if self._resumed:
             Restore(self, state.sweep, state.revivals).take_up()
         return state
@@ -270,7 +275,9 @@ class HeadroomController(TuneController):
         if state.closing and outcome == "stopped":
             # Tune calls it TERMINATED, though a restore will run it again.
             outcome = "interrupted"
-        state.launcher.ending(trial, state.sweep.end(trial.trial_id, outcome))
+        if attempt := state.sweep.end(trial.trial_id, outcome):
+            state.sweep.watch.ended(attempt, complete=complete)
+        state.launcher.ending(trial, attempt)
         state.replays.forget(trial)
         memo = self._memo(trial)
         if outcome != "interrupted" and (memo.sent_back or not memo.settled):

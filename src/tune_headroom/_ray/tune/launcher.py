@@ -12,9 +12,11 @@ from ray.tune.experiment.trial import _get_trainable_kwargs, _Location
 from tune_headroom._ray.request import Request, pinned
 from tune_headroom._ray.steering import Steering
 from tune_headroom._ray.tune.actors import ActorClasses
+from tune_headroom._ray.tune.blocks import Blocks
 from tune_headroom._ray.tune.memo import Memo
 from tune_headroom._ray.tune.sweep import Sweep
 from tune_headroom._ray.tune.trainable import UNGUARDED, Pass
+from tune_headroom.core import cards
 from tune_headroom.core.events import Unplaced
 from tune_headroom.core.state import Attempt
 
@@ -38,6 +40,7 @@ class Launcher:
         self._classes = ActorClasses()
         self._launches: dict[str, _Launch] = {}
         """Until Ray has placed the trial."""
+        self._blocks = Blocks()
         self._idle: dict[int, Any] = {}
         self._just_ended: Attempt | None = None
         self._closed = False
@@ -69,7 +72,7 @@ class Launcher:
             controller._schedule_trial_reset(trial, trial.config, trial.experiment_tag)
         else:
             self._launches[trial.trial_id] = launch = _Launch(trial, memo, attempt)
-            if not self._must_steer(launch):
+            if not (self._must_steer(launch) or self._sweep.ledger.habits.nested):
                 self._ask_ray(launch)
 
     def _bind(self, trial: Trial, actor: Any) -> None:
@@ -78,12 +81,11 @@ class Launcher:
 
     def _must_steer(self, launch: _Launch) -> bool:
         attempt = launch.attempt
-        gpus = self.pass_for(launch.trial, launch.memo).gpus
-        return (
-            bool(attempt.cards)
-            and 0 < gpus == attempt.ticket.demand.gpus
-            and (0 < len(attempt.cards) < attempt.node.resources.get("GPU", 0))
-        )
+        bundles = Request.of(launch.trial).bundles[: 1 if attempt.ticket.demand.elsewhere else None]
+        asked = [bundle["GPU"] for bundle in bundles if bundle.get("GPU")]
+        # Several fractions may be split over cards in ways that no one placeholder shows.
+        is_plain = len(asked) == 1 or all(count >= 1 for count in asked)
+        return is_plain and 0 < len(attempt.given) < attempt.node.resources.get("GPU", 0)
 
     def _ask_ray(self, launch: _Launch) -> None:
         controller, trial, attempt = self._controller, launch.trial, launch.attempt
@@ -107,10 +109,15 @@ class Launcher:
     def tend(self) -> None:
         """Moves on the launches that wait for a card to be cleared, or for Ray."""
         now, steered = time.monotonic(), set()
+        with self._sweep.contained("closing full cards"):
+            self._blocks.tend(cards.to_close(self._sweep.ledger, now), now)
         for launch in list(self._launches.values()):
             trial, node = launch.trial, launch.attempt.node
             if node.id not in self._sweep.ledger.nodes:
                 self._controller.withdraw(trial)
+            elif launch.asked_at is None and not self._must_steer(launch):
+                if self._blocks.settled or now - launch.attempt.created_at > _PLACED_WITHIN_S:
+                    self._ask_ray(launch)
             elif launch.asked_at is None:
                 if node.id not in steered:
                     self._steer(launch)
@@ -125,8 +132,8 @@ class Launcher:
     def _steer(self, launch: _Launch) -> None:
         attempt = launch.attempt
         if launch.steering is None:
-            cards = [card.reading.card or "" for card in attempt.cards]
-            launch.steering = Steering(attempt.node.id, attempt.ticket.demand.gpus, cards)
+            given = [card.reading.card or "" for card in attempt.given]
+            launch.steering = Steering(attempt.node.id, attempt.ticket.demand.gpus, given)
         state = launch.steering.poll()
         if state == "ready":
             self._ask_ray(launch)
@@ -222,5 +229,6 @@ class Launcher:
 
     def close(self) -> None:
         self._closed = True
+        self._blocks.tend((), 0.0)
         for launch in list(self._launches.values()):
             self._finish(launch.trial)

@@ -24,6 +24,7 @@ from tune_headroom._ray.tune import unwinding
 from tune_headroom.core.oom import recognise
 from tune_headroom.faults import describe
 from tune_headroom.forkserver.folders import sweep_directory
+from tune_headroom.probes import frameworks
 from tune_headroom.probes.cpu_clock import CpuClock
 from tune_headroom.trial.gate import Gatekeeper
 from tune_headroom.trial.slot import slot_path
@@ -147,6 +148,7 @@ class Gated(Trainable):
             keeper = Gatekeeper(
                 path,
                 gpus=headroom.gpus,
+                cards=ray.get_gpu_ids(),
                 guard_card=headroom.guard_card,
                 unwind=self._headroom_unwind,
             )
@@ -185,6 +187,10 @@ class Gated(Trainable):
         """A function that was stopped early keeps its memory until it is told to return."""
         if isinstance(self, FunctionTrainable):
             unwinding.wake_function()
+        # What it holds after this is taken to outlive its trial.
+        if (keeper := self._headroom.keeper) is not None and keeper.slot.gpu_held > 0:
+            gc.collect()
+            frameworks.release_cache()
 
     def _headroom_unwind(self) -> None:
         """On the gate's thread, once the trial has been evicted."""
