@@ -52,6 +52,7 @@ def autoscaling(folder, version=2, **worker_types):
         "cluster_name": "fake",
         "max_workers": 4,
         "upscaling_speed": 1.0,
+        "auth": {},
         "file_mounts": {},
         "cluster_synced_files": [],
         "initialization_commands": [],

@@ -64,7 +64,8 @@ def test_the_older_autoscaler_adds_a_node_though_cpus_are_free(lab):
         return {"loss": 1}
 
     kind = {"resources": {"CPU": 4, "memory": GiB}, "min_workers": 1, "max_workers": 3}
-    scheduler = MemoryAwareScheduler(config={"host": {"limit": "1GiB", "hint": "650MiB"}})
+    config = {"host": {"limit": "1GiB", "hint": "650MiB"}, "wait_timeout": 30}
+    scheduler = MemoryAwareScheduler(config=config)
     with autoscaling(lab.folder, version=1, small=kind):
         lab.fit(trial, {}, num_samples=2, scheduler=scheduler)
         assert len(workers()) == 2

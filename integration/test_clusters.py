@@ -177,3 +177,12 @@ def test_a_node_without_the_package_is_named_unless_the_job_brings_it(lab, nodes
     task = ray.remote(num_cpus=1)(sweep)
     assert ray.get(task.remote()) == 2
     assert {start["forked"] for start in lab.events("start")} == {forks}
+
+
+@slow
+def test_a_sharing_variable_in_the_drivers_shell_reaches_other_nodes(lab, nodes, monkeypatch):
+    nodes.add(env=FakeCards(lab.folder / "cards").env, num_gpus=1)
+    monkeypatch.setenv("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    trainable = tune.with_resources(lambda config: trainables.on_card(config), {"gpu": 0.5})
+    lab.fit(trainable, {"gib": 1, "seconds": 0}, scheduler=MemoryAwareScheduler())
+    assert lab.events("start")[0]["env"]["TF_FORCE_GPU_ALLOW_GROWTH"] == "true"

@@ -33,3 +33,20 @@ jobs:
         run: pip install --upgrade "$RAY" -e '.[test,bench,examples]'
       - name: Test
         run: pytest -m "$MARKS"
+
+  lowest:
+    name: Lowest declared versions
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.10"
+      - name: Install
+        run: |
+          pip install uv
+          uv pip install --system --resolution lowest-direct -r pyproject.toml --extra test --extra bench
+          uv pip install --system --no-deps -e .
+      - name: Test
+        run: pytest

@@ -127,14 +127,14 @@ class Whereabouts:
         for worker, place in self.places.items():
             found = next((each for each in unclaimed if each[0] >= place.since), None)
             pids = workers.trees.pids(worker.key) if found else ()
-            users = sorted(filter(self._clients.has_context, pids), key=place.by_pid.__contains__)
+            users = list(filter(self._clients.has_context, pids))
+            lost = [pid for pid in users if pid not in place.by_pid]
             listed = sum(ledger.listed(str(worker.lease)) for ledger in self._ledgers.values())
             # At a second look: it may have made its context since the cards were read.
-            was_lost, place.was_lost = place.was_lost, len(users) - listed >= 0.5
+            was_lost, place.was_lost = place.was_lost, bool(lost) and len(users) - listed >= 0.5
             if found and was_lost and place.was_lost:
                 unclaimed.remove(found)
-                place.by_pid.pop(users[0], None)
-                self._note(place, users[0], found[1], helpers[worker])
+                self._note(place, lost[0], found[1], helpers[worker])
 
     def _consult_ray(self, now: float, heads: set[int]) -> None:
         self._unknown = {pid: self._unknown.get(pid, now) for pid in heads - self._actors.keys()}

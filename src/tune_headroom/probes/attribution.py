@@ -79,10 +79,11 @@ class CardLedger:
         self._counted_at = 0.0
 
     def update(self, now: float, card: CardReading, tenants: Mapping[str, Tenant]) -> Shares:
+        newcomers = bool(tenants.keys() - self._parties.keys())
         self._follow_tenants(now, tenants)
         # Looking into /proc is dear, and can tell us little while the card stands still.
         moved, self._free = card.free != self._free, card.free
-        self._count_contexts(now, moved)
+        self._count_contexts(now, moved or newcomers)
         unlisted = [
             (_owner_name(listing), listing.size or 0)
             for listing in map(self._listings.pop, self._listings.keys() - card.processes.keys())
