@@ -67,7 +67,7 @@ def test_the_first_trials_have_room_to_copy_their_parameters(clusters, lab):
         tune.with_parameters(with_data, data=np.ones(300 * MiB // 8)),
         {"copy": True},
         num_samples=4,
-        scheduler=MemoryAwareScheduler(config={"host": {"limit": "1100MiB"}}),
+        scheduler=MemoryAwareScheduler(config={"host": {"limit": "950MiB"}}),
     )
     assert finished(results, 3) == len(lab.events("start")) == 4
     assert lab.most_at_once == 2

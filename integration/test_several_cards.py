@@ -47,7 +47,8 @@ def with_actor(config):
         def work(self, trial):
             work_on_card(config, trial)
 
-    helper = ray.remote(num_cpus=0, num_gpus=config["share"])(Helper).remote()
+    outside_its_bundle = {"num_cpus": 0, "scheduling_strategy": "DEFAULT"}
+    helper = ray.remote(num_gpus=config["share"], **outside_its_bundle)(Helper).remote()
     ray.get(helper.work.remote(tune.get_context().get_trial_id()))
     tune.report({"loss": 1})
 

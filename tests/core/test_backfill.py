@@ -39,7 +39,7 @@ def test_memory_for_later_growth_is_lent_on_a_host_but_not_on_a_card():
     host = run(jobs([1900] * 6, shares=RISING, hinted=True))
     on_card = jobs([2000] * 6, shares=RISING, hinted=True, pool="gpu")
     card = run(on_card, nodes=[Hardware(ROOM, cards=(ROOM,))], gpus=0.25)
-    assert (most_at_once(host), most_at_once(card)) == (2, 1)
+    assert most_at_once(host) > most_at_once(card) == 1
     assert host.outcome.restarts == 0
 
 

@@ -50,7 +50,8 @@ class Node:
             f"keeper.begin({lease}, wait=False)"
         )
         self.leases[lease] = Order(lease, True, {HOST: 0})
-        self.until(lambda: lease in self.workers and self.workers[lease].phase == "running")
+        self.until(lambda: lease in self.workers and self.workers[lease].cards is not None)
+        self.until(lambda: self.workers[lease].phase == "running")
         return user
 
     def until(self, condition):
@@ -59,7 +60,7 @@ class Node:
             self.rounds.tick(Orders(dict(self.leases), issued=max(self.leases, default=0)))
             reading = self.rounds.reading()
             self.workers, self.pools = reading.workers, {p.card: p for p in reading.pools[1:]}
-            if condition():
+            if self.pools and condition():
                 return
             assert time.monotonic() < deadline, reading
             time.sleep(0.01)

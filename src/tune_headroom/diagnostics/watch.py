@@ -4,7 +4,7 @@ import html
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 
 import psutil
@@ -277,15 +277,6 @@ class Watch:
 
     def too_large(self, attempt: Attempt) -> None:
         self._try(0.0, lambda _: self._check_store_of(attempt, "may have lacked room for this"))
-
-    def sharing(self, variables: Mapping[str, str]) -> None:
-        if variables:
-            settings = " and ".join(f"{name}={value}" for name, value in variables.items())
-            self._narrator.aside(
-                "allocators",
-                f"trials share cards, so they run with {settings}. Otherwise TensorFlow and JAX "
-                "take most of a card up front. Set a variable yourself to override it.",
-            )
 
     def close(self) -> None:
         self.status = ""

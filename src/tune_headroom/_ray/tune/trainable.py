@@ -122,7 +122,7 @@ class _Attempt:
         if self.keeper is not None:
             slot = self.keeper.slot
             worked = slot.worked(time.monotonic())
-            held = slot.gate_seconds + slot.suspended_seconds
+            held = slot.gate_seconds + self.suspended
             if slot.gate_for == slot.lease and slot.peaks_epoch == slot.epoch:
                 host, gpu = max(host, slot.host_peak), slot.gpu_peak
         return {
