@@ -3,7 +3,7 @@
 import random
 
 from simulator import Fault, Hardware, Headroom, Outsider, Scenario
-from tests.simulator.sweeps import ROOM, Validated, job
+from tests.simulator.sweeps import ROOM, Validated, job, training
 from tune_headroom.units import MiB
 
 SHAPES = [(1, 1, 1), (0.25, 0.5, 0.75, 1), (0.3, 0.3, 0.3, 1), (0.5, 1, 0.5, 1)]
@@ -25,11 +25,13 @@ def scenario(seed, *, mishaps):
         faults = [Fault(rng.uniform(0, 2 * length), what) for what in ("agent", "stall", "driver")]
         faults += [Fault(rng.uniform(0, 2 * length), "node", 1)] * (len(nodes) - 1)
         leftover = (rng.choice((0, 300)) * MiB, length)
+    jobs = [
+        job(f"t{index}", mib, shares=shares, seconds=seconds, pool=pool, leftover=leftover)
+        for index, mib in enumerate(sizes)
+    ]
     return Scenario(
-        jobs=[
-            job(f"t{index}", mib, shares=shares, seconds=seconds, pool=pool, leftover=leftover)
-            for index, mib in enumerate(sizes)
-        ],
+        jobs=[training(each, (0.3, 1)[seed // 2 % 2]) for each in jobs] if seed % 2 else jobs,
+        hooked=bool(seed % 2),
         nodes=nodes,
         gpus=0.25 if cards else 0.0,
         reuse=rng.random() < 0.4,

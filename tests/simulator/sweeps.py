@@ -1,5 +1,7 @@
 """Small scenarios, and what a run of one decided."""
 
+from dataclasses import replace
+
 from simulator import Hardware, Headroom, Job, Scenario, Step
 from tune_headroom.core.machine import Machine
 from tune_headroom.core.validation import validate
@@ -19,6 +21,11 @@ def job(name, mib, *, shares=(1, 1, 1, 1), seconds=2.0, pool="host", hinted=Fals
     steps = [Step(seconds, **{pool: int(mib * share * MiB)}) for share in shares]
     hints = {pool: (mib + 35 * (pool == "host")) * MiB} if hinted else more.pop("hints", {})
     return Job(name, {"mib": mib}, steps, hints=hints, **more)
+
+
+def training(trial, parked_share):
+    steps = [step._replace(parked=int(step.gpu * parked_share)) for step in trial.steps]
+    return replace(trial, steps=steps)
 
 
 def jobs(sizes, **options):

@@ -47,6 +47,7 @@ class Plan:
     steps: list[Launch | Admit | Decision] = field(default_factory=list)
     head: Head | None = None
     wait: Decision | None = None
+    has_gap: bool = False
 
 
 class Round:
@@ -74,9 +75,18 @@ class Round:
                 # A trial that is first on another node need not wait there if it fits here.
                 self._backfill(ticket for ticket in queue if ticket in heads)
             self._clear_the_way()
+            self._plan.has_gap = self._has_gap()
         else:
             self._plan.head = self._plan.head or node.head
         return self._plan
+
+    def _has_gap(self) -> bool:
+        running = sorted(self._node.admitted, key=lambda a: (a.expected("gpu"), a.expected("host")))
+        if not running or not 0 < len(self._ledger.queue) < self._policy.passed_suggestions:
+            return False
+        like = running[len(running) // 2].ticket
+        fit = self._schedule.find(like) if self._has_slot(like) else None
+        return fit is not None and not fit.start
 
     def _place_waiting_actors(self) -> None:
         """The first keeps its place. The others take any room there is before they book theirs."""

@@ -126,8 +126,10 @@ class CardGuard:
                 # It could never have that. A search for a batch size or a workspace expects this.
                 tenant.asked, tenant.granted = 0, True
         self._serve(arriving=any(not o.started and o.order.admitted for o in occupants))
-        remedies = [] if returning > pool.reserve else self._unblock(pool, occupants)
+        undisturbed = any(occupant.order.protected for occupant in occupants)
+        remedies = [] if returning > pool.reserve else self._unblock(pool, occupants, undisturbed)
         for tenant in tenants:
+            tenant.to_park &= not undisturbed
             remedies += self._tell(tenant, pool)
         return [*self._answers(), *remedies]
 
@@ -269,12 +271,13 @@ class CardGuard:
 
     # When nobody can go on
 
-    def _unblock(self, pool: PoolReading, occupants: Sequence[Occupant]) -> list[Remedy]:
+    def _unblock(
+        self, pool: PoolReading, occupants: Sequence[Occupant], undisturbed: bool
+    ) -> list[Remedy]:
         """A wait lasts only while a trial that is free to run makes progress."""
         waiting = sorted((t for t in self._tenants if t.asked), key=lambda t: t.place)
         leases = {tenant.occupant.lease for tenant in waiting}
         free = [o for o in occupants if o.started and o.lease not in leases]
-        undisturbed = any(occupant.order.protected for occupant in occupants)
         if not waiting or (any(t.granted for t in self._tenants) and not undisturbed):
             return []
         since = min(tenant.watch.asking_since or 0.0 for tenant in waiting)

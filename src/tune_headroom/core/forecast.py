@@ -38,7 +38,10 @@ def before_start(
     floor = max(usable, record.floors.get(kind, 0)) if kind in record.alone else 0
     expected = max(expected, floor, record.retry_claims.get(kind, 0))
     duration = knowledge.durations.duration(ticket)
-    return Forecast(expected, max(upper, expected), duration, parked_share=sizes.parked_share)
+    # Until a trial's whole course is known, it is taken to rest as the running ones do.
+    rests = fitted and sizes.usual_share < 1 and not (sizes.growth.completed or record.failures)
+    usual = int(expected * sizes.usual_share) if rests else 0
+    return Forecast(expected, max(upper, expected), duration, 0, usual, sizes.parked_share)
 
 
 def while_running(attempt: Attempt, pool: Pool, knowledge: Knowledge) -> Forecast:
@@ -47,11 +50,11 @@ def while_running(attempt: Attempt, pool: Pool, knowledge: Knowledge) -> Forecas
     held, trace = attempt.node.used_by(attempt.worker, pool), attempt.course.traces.get(kind)
     prior = before_start(attempt.ticket, kind, usable, knowledge)
     if knowledge.sizes[kind].fitted(attempt.ticket) is None or trace is None:
-        prior = attempt.forecasts.get(kind, prior)
+        prior = attempt.forecasts.get(kind, prior)._replace(usual=0)
     expected, upper, usual = prior.expected, prior.upper, 0
     if trace is not None:
         expected, upper = _with_own_course(attempt, kind, trace, prior, usable, knowledge)
-        usual = trace.usual if trace.is_steady else 0
+        usual = trace.usual if trace.is_steady else prior.usual and max(prior.usual, held)
     parked_share = knowledge.sizes[kind].parked_share
     if kind == "gpu" and trace is not None and (card := attempt.course.card):
         usual = min(card.usual, trace.peak)
@@ -60,7 +63,7 @@ def while_running(attempt: Attempt, pool: Pool, knowledge: Knowledge) -> Forecas
     floor = attempt.ticket.record.floors.get(kind, 0)
     expected = max(min(expected, usable), attempt.course.peak(kind), held, floor)
     upper = max(min(upper, usable), expected)
-    return Forecast(expected, upper, remaining, held, usual, parked_share)
+    return Forecast(expected, upper, remaining, held, min(usual, expected), parked_share)
 
 
 def _with_own_course(
@@ -87,7 +90,8 @@ def _with_own_course(
     else:
         expected, upper = prior.expected, prior.upper
     if not sizes.growth.completed:
-        upper = max(upper, trace.scaled(policy.unseen_growth))
+        # One that peaks now and then has shown some of that already.
+        upper = max(upper, trace.scaled(policy.unseen_growth, trace.usual * trace.is_steady))
         if not guarded and not (own and own.is_sure):
             expected = max(expected, trace.scaled(policy.unseen_growth))
     return expected, upper

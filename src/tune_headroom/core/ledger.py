@@ -63,7 +63,9 @@ class Ledger:
         at_gates = [len(node.waiting) for node in self.nodes.values()]
         # Trials at one node's gate must not keep another node, such as a new one, idle.
         has_place = sum(at_gates) < self.policy.suggestions_ahead or not all(at_gates)
-        return has_place and not self.queue
+        has_gap = any(node.has_gap for node in self.nodes.values())
+        may_pass = has_gap and len(self.queue) < self.policy.passed_suggestions
+        return has_place and (not self.queue or may_pass)
 
     def largest(self) -> dict[Kind, int]:
         """By kind, the capacity of the largest pool that there is or can be."""

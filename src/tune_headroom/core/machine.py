@@ -368,7 +368,7 @@ class Machine:
                 admitted.keep_least()
             else:
                 self._decide(node, step, now)
-        node.head, node.wait = plan.head, plan.wait
+        node.head, node.wait, node.has_gap = plan.head, plan.wait, plan.has_gap
         if plan.steps or node.waiting:
             node.stirred_at = now
         else:

@@ -65,6 +65,8 @@ class Policy:
     """A searcher that learns is asked no earlier, so that it sees results first."""
     settling_s: float = 1.0
     """An idle actor has given back by then what it will, and a reading has shown it."""
+    passed_suggestions: int = 4
+    """While fewer of its trials wait for more room than there is, it is asked for one that fits."""
     patience_s: float = 30.0
     """After so long, what was expected soon is no longer waited for."""
 

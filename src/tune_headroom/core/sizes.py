@@ -31,6 +31,8 @@ class Sizes:
         self.growth = GrowthModel()
         self.seen_rising = False
         """A trial has gone on growing after a report."""
+        self.usual_share = 1.0
+        """Of its peak, the most that a running trial needs between peaks."""
         self.parked_share = 1.0
         """Of its usual need, for the trial that was last measured."""
         self._policy = policy

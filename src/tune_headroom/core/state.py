@@ -301,6 +301,8 @@ class Node:
     stirred_at: float = 0.0
     """When a trial last started or ended here."""
     quiet_until: float = 0.0
+    has_gap: bool = False
+    """A trial like those that run could start now, though none in the queue can."""
     head: Head | None = None
     wait: Decision | None = None
     """Why the first trial that waits for memory here has to."""

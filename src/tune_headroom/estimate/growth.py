@@ -77,13 +77,14 @@ class Trace:
         seconds = self._used_at - since
         return min(int((self._area - before) / seconds), self.peak) if seconds > 0 else self.peak
 
-    def scaled(self, factor: float) -> int:
-        return int(self.peak + self.growth * (factor - 1))
+    def scaled(self, factor: float, level: int = 0) -> int:
+        """Its growth to `level`, or to its peak."""
+        level = level or self.peak
+        return int(level + max(level - self.base, 0) * (factor - 1))
 
     def reported(self, factor: float) -> int:
         """Scales the growth up to the latest report. What came since is part of the factor."""
-        then = min(self.at_report, self.peak)
-        return int(then + max(then - self.base, 0) * (factor - 1))
+        return self.at_report and self.scaled(factor, min(self.at_report, self.peak))
 
     def note_use(self, worked: float, used: int) -> None:
         if worked > self._used_at:
@@ -94,10 +95,11 @@ class Trace:
         self._used = used
 
     def measure(self, worked: float, peak: int) -> None:
+        was_level = self.has_levelled(_SHORTEST_PLATEAU_S)
         self.peak, self._worked = peak, max(self._worked, worked)
         last = self.by_time[-1][1] if self.by_time else 0
         if peak > last + max(_NOISE, 0.02 * last):
-            self.plateaus += last > self.base + _NOISE and self.has_levelled(_SHORTEST_PLATEAU_S)
+            self.plateaus += last > self.base + _NOISE and was_level
             self.grew_at, self.steady_reports = worked, 0
             self._at_rise = (self._used_at, self._area)
             self.by_time.append((worked, peak))

@@ -24,7 +24,7 @@ def hook_folder(environ: Mapping[str, str], system_config: Mapping[str, object])
     return folder if usable and str(subreaper).lower() not in ("1", "true") else None
 
 
-def has_accelerators(resources: Mapping[str, float]) -> bool:
+def has_other_accelerators(resources: Mapping[str, float]) -> bool:
     """Other than GPUs: the fork server cannot tell if a library has looked at these on import."""
     typed = any(name.startswith("accelerator_type:") for name in resources)
     return typed and "GPU" not in resources

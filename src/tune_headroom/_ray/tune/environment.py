@@ -32,7 +32,7 @@ class Environment:
             names = sharing_environment(self._job.get("env_vars", {}))
             variables |= {name: os.environ[name] for name in names if name in os.environ}
         if self._forks and post and (hook := post.setup.fork_hook):
-            libraries = () if forks.has_accelerators(post.resources) else libraries
+            libraries = () if forks.has_other_accelerators(post.resources) else libraries
             variables |= forks.variables(hook, post.node, cpus, libraries, self._folders, self._job)
         return variables
 
