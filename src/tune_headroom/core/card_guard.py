@@ -313,8 +313,8 @@ class CardGuard:
             return [Remedy("release", lease, f"{free} of {pool.label} is unreserved")]
         where = "it is parked between two steps" if tenant.is_parked else "an allocation waits"
         more = tenant.asked - tenant.allowed
-        ahead = ", which trials ahead of it may need" * (more <= self._free)
-        why = tenant.why or f"{free} is unreserved{ahead}"
+        ahead = f"trials ahead of it may need the {free} that is left"
+        why = tenant.why or (ahead if more <= self._free else f"only {free} is left")
         return [Remedy("hold", lease, f"{where} for {format_bytes(more)} of {pool.label}; {why}")]
 
     def _answers(self) -> Iterable[Answer]:
