@@ -1,4 +1,4 @@
-"""Checks for a real, otherwise idle card: `pytest integration/gpu -s`. They need no Ray."""
+"""Checks for a real, otherwise idle card: `pytest integration/gpu -s`."""
 
 import os
 import time

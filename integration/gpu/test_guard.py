@@ -19,3 +19,9 @@ def test_a_cupy_allocation_waits_too(card):
     card.until("('hold', 2) in events")
     first.kill()
     assert waiting.result(60)
+
+
+def test_loading_pytorch_for_the_fork_server_leaves_cuda_alone(start_user):
+    server = start_user()
+    server.run("from tune_headroom.forkserver import preload")
+    assert server.value("preload._load_libraries(['torch', 'torch._dynamo'])")
