@@ -21,10 +21,10 @@ from tune_headroom.units import MiB
 def used_and_total() -> tuple[int, int]:
     """Memory as Ray's monitor counts it, once the last run's pages have drained."""
     machine = psutil.virtual_memory()
-    container = Hierarchy(Path("/"), None).standard_top()
-    limit, used = container.hard_limit(), container.used()
+    container = Hierarchy(Path("/")).standard_top()
+    limit, used = container.hard_limit(), container.use()
     if limit and limit < machine.total and used is not None:
-        return used, limit
+        return used.counted, limit
     return machine.total - machine.available - uncounted(), machine.total
 
 
