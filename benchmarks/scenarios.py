@@ -183,7 +183,8 @@ def drawn(
     scenario = Scenario(
         jobs=jobs,
         nodes=[hardware],
-        gpus=0.125 if on_card else 0.0,
+        # A cap may put as many on a card as there are slots, so the plugin may too.
+        gpus=1 / slots if on_card else 0.0,
         hooked=hooked,
         reuse=rng.random() < 0.2,
         learning=pruned,

@@ -28,7 +28,11 @@ def _replayed(workload: Workload, make: Callable[[Workload, int], Scenario]) -> 
 
 
 GROUPS: dict[str, dict[str, Family]] = {
-    "benchmark": {name: _replayed(each, scenarios.replay) for name, each in WORKLOADS.items()},
+    "benchmark": {
+        name: _replayed(each, scenarios.replay)
+        for name, each in WORKLOADS.items()
+        if not each.texts
+    },
     "hours": {
         **{
             f"{name}-hours": _replayed(WORKLOADS[name], scenarios.in_hours)

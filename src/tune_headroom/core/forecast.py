@@ -34,6 +34,9 @@ def before_start(
         expected, upper = int(fitted.expected * (1 + policy.noise)), fitted.upper
         if sizes.estimator.evidence < policy.few_trials:
             most = max(early, int(policy.unseen_growth * fitted.median))
+            if sizes.pool_policy.guarded and sizes.estimator.evidence:
+                # Trying costs less than waiting on so few results.
+                most = min(most, max(early, sizes.largest))
             expected, upper = min(expected, most), min(upper, most)
     floor = max(usable, record.floors.get(kind, 0)) if kind in record.alone else 0
     expected = max(expected, floor, record.retry_claims.get(kind, 0))
@@ -114,6 +117,10 @@ def _project(attempt: Attempt, kind: Kind, knowledge: Knowledge) -> _Projection 
         steady = trace.is_steady or trace.trains_steadily
         steady |= trace.has_levelled(knowledge.policy.settled_s)
         return _Projection(trace.peak, trace.peak, True) if steady and credible else None
+    share = growth.peak[_stage(attempt, kind) - 1] if _stage(attempt, kind) else 0.0
+    if not course.reports and not growth.is_late and share > 0.8 and trace.has_levelled(0.0):
+        peak = trace.scaled(1 / share)
+        return _Projection(peak, peak, True)
     factors, scale = growth.after_reports(course.reports), trace.reported
     surprising = not trace.steady_reports and trace.peak > 1.05 * scale(factors.high)
     if surprising or not course.reports:
@@ -143,7 +150,8 @@ def needed_now(attempt: Attempt, pool: Pool, knowledge: Knowledge) -> int:
     if forecast.usual or forecast.remaining is None:
         return int((forecast.usual or forecast.expected) * forecast.parked_share)
     base = min(knowledge.durations.base, forecast.expected)
-    usual = base + (forecast.expected - base) * sizes.growth.usual[_stage(attempt, pool.kind)]
+    shares = sizes.growth.shares(parkable=forecast.parked_share < 1)
+    usual = base + (forecast.expected - base) * shares[_stage(attempt, pool.kind)]
     return int(usual * forecast.parked_share)
 
 

@@ -31,6 +31,7 @@ class Sizes:
         self.growth = GrowthModel()
         self.seen_rising = False
         """A trial has gone on growing after a report."""
+        self.largest = 0
         self.usual_share = 1.0
         """Of its peak, the most that a running trial needs between peaks."""
         self.parked_share = 1.0
@@ -106,5 +107,5 @@ class Sizes:
 
     def _observe(self, trial: str, value: int, exact: bool) -> None:
         if value > 0:
-            self._observed[trial] = (value, exact)
+            self._observed[trial], self.largest = (value, exact), max(self.largest, value)
             self.estimator.observe(trial, value, exact=exact)

@@ -57,7 +57,13 @@ class Profile:
         stages = np.minimum(progress * STAGES, STAGES - 1).astype(int)
         stages[-2 if columns >= COLUMNS else -1 :] = STAGES - 1
         base = min(base, forecast.expected)
-        usual = base + (forecast.expected - base) * growth.usual[stages]
+        shares = growth.shares(parkable=forecast.parked_share < 1)
+        usual = base + (forecast.expected - base) * shares[stages]
+        if forecast.usual and forecast.parked_share < 1:
+            so_far = shares[stages[0] : stages[0] + 2].max()
+            usual = np.minimum(
+                forecast.usual * shares[stages] / max(so_far, 1e-3), forecast.expected
+            )
         usual = np.maximum(usual, forecast.usual or forecast.held)
         top = np.maximum(base + (forecast.upper - base) * growth.peak[stages], usual)
         return cls(usual, top, forecast.parked_share)

@@ -167,6 +167,8 @@ class GrowthModel:
         """The share of its growth that a trial may have reached by the end of each stage."""
         self.usual: Floats = np.ones(STAGES)
         """The share that it holds on average in each."""
+        self._typical: Floats = np.ones(STAGES)
+        """The same for the median trial, with no allowance for a rise within the stage."""
         self._curves: deque[Curve] = deque(maxlen=_KEPT_TRIALS)
         self._by_report: dict[int, ToCome] = {}
 
@@ -176,12 +178,17 @@ class GrowthModel:
             self._curves.append(curve)
             high = -1 - len(self._curves) // 8
             self.peak = np.sort([c.by_time for c in self._curves], axis=0)[high]
-            usual = np.sort([c.usual or c.by_time for c in self._curves], axis=0)[high]
+            usuals = np.sort([c.usual or c.by_time for c in self._curves], axis=0)
+            usual, self._typical = usuals[high], usuals[len(usuals) // 2]
             # While a trial rises its mean lags behind, and that is no room to lend.
             rising = np.diff(self.peak, prepend=0) > 1 / STAGES / 2
             self.usual = np.minimum(np.where(rising, np.append(usual[1:], 1), usual), self.peak)
             self.usual = np.maximum(self.usual, np.minimum(usual, self.peak))
             self._by_report.clear()
+
+    def shares(self, *, parkable: bool) -> Floats:
+        """Where others can be parked, a trial that needs more than most costs them only time."""
+        return self._typical if parkable else self.usual
 
     @property
     def is_late(self) -> bool:
