@@ -114,7 +114,8 @@ def _project(attempt: Attempt, kind: Kind, knowledge: Knowledge) -> _Projection 
     if not growth.completed:
         # A small trial's growth may be lost in the noise, where a larger one's shows.
         credible = trace.has_shape or not sizes.seen_rising
-        steady = trace.is_steady or trace.trains_steadily
+        # First steps say nothing of slow growth, which only a guard can make up for.
+        steady = trace.is_steady or (trace.trains_steadily and sizes.pool_policy.guarded)
         steady |= trace.has_levelled(knowledge.policy.settled_s)
         return _Projection(trace.peak, trace.peak, True) if steady and credible else None
     share = growth.peak[_stage(attempt, kind) - 1] if _stage(attempt, kind) else 0.0
