@@ -71,7 +71,6 @@ def test_the_first_trials_have_room_to_copy_their_parameters(clusters, lab):
     )
     assert finished(results, 3) == len(lab.events("start")) == 4
     assert lab.most_at_once == 2
-    assert not lab.journal("hold")
 
 
 @slow

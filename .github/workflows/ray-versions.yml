@@ -49,4 +49,5 @@ jobs:
           uv pip install --system --resolution lowest-direct -r pyproject.toml --extra test --extra bench
           uv pip install --system --no-deps -e .
       - name: Test
-        run: pytest
+        # The examples' libraries want newer packages than these.
+        run: pytest --ignore integration/test_examples.py

@@ -188,7 +188,8 @@ class Cards:
         ):
             with suppress(psutil.Error):
                 process = psutil.Process(self._driver)
-                name = f"this sweep's own script, {program_name(process, process.cmdline())}"
+                script = program_name(process, process.cmdline()).rpartition(" ")[2]
+                name = f"this sweep's own script {script}"
                 return replace(holder, name=name, pid=self._driver, is_driver=True)
         return holder
 
