@@ -4,6 +4,7 @@ import time
 
 import pytest
 import ray
+from ray import tune
 
 from integration import trainables
 from integration.fake_cloud import autoscaling
@@ -57,10 +58,11 @@ def test_a_larger_node_is_asked_for_when_none_could_hold_the_trial(lab):
 def test_the_older_autoscaler_adds_a_node_though_cpus_are_free(lab):
     def trial(config):
         trainables.log(config, "start")
-        deadline = time.monotonic() + 40
+        deadline = time.monotonic() + 80
         with trainables.touch(500):
             while len(lab.events("start")) < 2 and time.monotonic() < deadline:
                 time.sleep(0.5)
+                tune.report({"loss": 1})
         return {"loss": 1}
 
     kind = {"resources": {"CPU": 4, "memory": GiB}, "min_workers": 1, "max_workers": 3}

@@ -1,5 +1,7 @@
 """Trials whose bytes are elsewhere than on the one card that they asked for."""
 
+import itertools
+
 import pytest
 
 from tests.core.card_scene import CardScene
@@ -150,3 +152,23 @@ def test_a_child_that_fails_counts_only_while_its_card_is_full(neighbour, action
     scene.holds("b", {0: 0.3})
     verdict = scene.fail("b", OutOfMemory("gpu", certain=False))
     assert (verdict and verdict.action) == action
+
+
+@pytest.mark.parametrize("gpus", [0, 0.5, 1, 2])
+@pytest.mark.parametrize("taught", [None, {"picked": [2]}, {"nested": 0.25}, {"nested": 1.0}])
+def test_whatever_cards_an_actor_has_at_its_gate_it_is_planned_anew_only_once(gpus, taught):
+    for ids, others in itertools.product(["1", "10", "210"], ["given", "picked", "nested"]):
+        scene = CardScene(3, gpus)
+        if taught:
+            scene.taught({2: 1}, **taught)
+        scene.queue("a")
+        attempt, had = scene.ledger.attempt("a"), tuple(f"n/{card}" for card in ids)
+        beyond = had[attempt.ticket.demand.card_count :]
+        how = {"picked": {"picked": beyond}, "nested": {"nested": dict.fromkeys(beyond, 0.25)}}
+        scene.workers[attempt.worker] = WorkerReading(
+            attempt.lease, "gated", {"n/host": GiB // 8}, cards=had, **how.get(others, {})
+        )
+        scene.step()
+        scene.decisions.clear()
+        scene.step()
+        assert attempt.admitted and not scene.decisions, (ids, others)

@@ -50,19 +50,18 @@ def wish(
 ) -> Wish:
     """`had` are the cards of the actor that it is to run in, if there is one yet."""
     habits, demand, count = ledger.habits, ticket.demand, ticket.demand.card_count
-    if not node.cards or not (count or habits.picks or habits.nested):
+    if not node.cards:
         return Wish()
     picks = ticket.picks or habits.same_pick
     picked = [card for card in node.cards.values() if card.reading.card in picks]
-    # A context that its actor has made earlier adds nothing to what it holds.
-    reading = node.workers.get(ticket.attempt.worker) if ticket.attempt else None
-    touched = {node.cards[c]: 0.0 for c in (reading.picked if reading else ()) if c in node.cards}
+    touched = _touched(node, ticket, had[:count])
     if not count:
         if picked:
             return Wish(touched | dict.fromkeys(picked, 1.0))
         if habits.nested:
             return _for_workers(ledger, node, ticket, touched, now)
-        return Wish(touched | {max(node.cards.values(), key=unreserved): 1.0})
+        emptiest = sorted(node.cards.values(), key=unreserved, reverse=True)[: bool(habits.picks)]
+        return Wish(touched | dict.fromkeys(emptiest, 1.0))
     given = list(had[:count]) or [
         card
         for card in node.rays_cards
@@ -78,6 +77,16 @@ def wish(
     parts = [0.0] * count if picked else _parts(ledger, ticket)
     own = dict(zip(given, parts, strict=True))
     return Wish(own | touched | dict.fromkeys(picked, 1.0))
+
+
+def _touched(node: Node, ticket: Ticket, given: Sequence[Pool]) -> dict[Pool, float]:
+    """Its actor's other cards. What it has there already, such as a context, needs no room."""
+    reading = node.workers.get(ticket.attempt.worker) if ticket.attempt else None
+    if reading is None:
+        return {}
+    others = (node.cards[card] for card in reading.cards or () if card in node.cards)
+    held = {*reading.picked, *reading.nested}
+    return {card: float(card.id not in held) for card in others if card not in given}
 
 
 def _parts(ledger: Ledger, ticket: Ticket) -> list[float]:

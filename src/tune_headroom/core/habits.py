@@ -45,7 +45,8 @@ class Habits:
         self.note_workers(attempt, worker)
         if course.reports or max(course.card_peaks.values(), default=0) > policy.card_context:
             self.note_picks(attempt)
-        guesses = () if course.placed or course.has_picked else attempt.cards[count:]
+        shown = course.began and (course.placed or course.has_picked)
+        guesses = () if shown else attempt.cards[count:]
         before, attempt.cards = attempt.cards, tuple(dict.fromkeys([*given, *picked, *guesses]))
         self._weigh(attempt)
         return before[:count] != attempt.given or set(before) != set(attempt.cards)
