@@ -109,7 +109,7 @@ def test_a_second_sweep_starts_warm_though_its_data_has_doubled(lab, cluster, ca
 
     first, opening = sweep("first", 1)
     assert "First guesses" not in opening
-    doubled, opening = sweep("doubled", 2)
+    doubled, opening = sweep("first", 2)
     assert "First guesses come from the sweep first" in opening
     assert doubled["host_expected"].iloc[0] == pytest.approx(first["host_peak"].iloc[0], rel=0.15)
     assert "First guesses" not in sweep("other space", 1, sizes=[100])[1]

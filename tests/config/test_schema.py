@@ -1,5 +1,6 @@
 import json
 
+import pydantic
 import pytest
 from jsonschema import Draft202012Validator
 from ruamel.yaml import YAML
@@ -21,6 +22,10 @@ SAMPLES = {
 }
 
 
+@pytest.mark.skipif(
+    tuple(map(int, pydantic.VERSION.split(".")[:2])) < (2, 9),
+    reason="an older pydantic words it otherwise",
+)
 def test_the_shipped_schema_is_current():
     Draft202012Validator.check_schema(SHIPPED)
     assert build_schema() == SHIPPED, "run: python -m tune_headroom.config.schema"

@@ -21,7 +21,7 @@ def test_it_tells_what_the_sweep_came_to_and_what_a_cap_would_have_cost():
         "1.9 ran at once on average, and 2 at most. Peak of host memory: 4.00 GiB of 8.00 GiB.",
         "None waited for memory; 1 held for 6 s (6.4%) in all; 1 ran again, which repeated up to "
         "4 s (4.3%) of work.",
-        "Estimate: a fixed cap of 2 would have been safe, and would take about 50 s, without the "
+        "Estimate: a fixed cap of 2 would have been safe, and would take about 51 s, without the "
         "trials that were too large.",
     ]
 
@@ -48,6 +48,13 @@ def test_the_peak_is_given_against_the_limit_that_the_user_set():
     script.records[-1]["t"] += 0.5
     script.run("a", 1, 2)
     assert summarise(script.history())[1].endswith("1.12 GiB of 2.00 GiB.")
+
+
+def test_a_trial_that_came_and_went_between_two_samples_counts_towards_the_peak():
+    script = Script()
+    script.sample(0, {"a": MiB})
+    script.end(1, "a", host=GiB)
+    assert summarise(script.history())[1].endswith("1.00 GiB of 8.00 GiB.")
 
 
 def test_an_actor_that_was_lost_at_its_gate_is_no_rerun():

@@ -34,8 +34,10 @@ class Journalled(Headroom):
             self._recorder.decision(entry)
         elif isinstance(entry, Conclusion):
             job = self._scenario_jobs[entry.attempt.ticket.trial]
-            cpu = job.cores * job.seconds * (entry.outcome == "complete")
-            self._recorder.ended(entry.attempt, entry.outcome, entry.lesson, cpu=cpu)
+            seconds = job.seconds * (entry.outcome == "complete")
+            told = {"cpu": job.cores * seconds, "cpu_start": self.scenario.lags.startup_cpu}
+            told["cpu_wait"] = (entry.attempt.course.worked - seconds) * bool(told["cpu"])
+            self._recorder.ended(entry.attempt, entry.outcome, entry.lesson, **told)
 
     def history(self):
         return History([*self.records, {"t": 1 + self.now(), "event": "summary"}])

@@ -4,10 +4,10 @@ import re
 
 import pytest
 
-from simulator import Headroom
+from simulator import Hardware, Headroom
 from tests.core.scene import Scene
 from tests.simulator.faulty import scenario
-from tests.simulator.sweeps import ROOM
+from tests.simulator.sweeps import ROOM, decided, jobs, run
 from tune_headroom import units
 from tune_headroom.core import events
 from tune_headroom.units import GiB, MiB, format_apart
@@ -32,6 +32,8 @@ def check(decision, limit=ROOM):
     assert all(size(each) <= limit + ROUNDING for each in re.findall(SIZE, reason))
     if admitted := sizes("^# of .* reserved, of # unreserved", reason):
         assert admitted[0] <= admitted[1]
+    if too_large := sizes("needs at least # .* can have #", reason):
+        assert too_large[0] > too_large[1]
     wait = sizes("^it .*? # of .*; # is unreserved", reason)
     if wait and " all " not in reason:
         assert wait[0] > wait[1]
@@ -49,6 +51,16 @@ def test_the_figures_in_a_reason_bear_it_out(mishaps):
         checked = [(decision.action, check(decision)) for _, decision in driver.log]
         waits += [for_bytes for action, for_bytes in checked if action == "wait"]
     assert sum(waits) > 0.8 * len(waits) > 20
+
+
+@pytest.mark.parametrize("pool", ["host", "gpu"])
+@pytest.mark.parametrize("mib", [4001, 5000])
+def test_a_trial_that_is_too_large_is_never_said_to_need_what_it_could_have(pool, mib):
+    nodes = [Hardware(ROOM, cards=(ROOM,))]
+    driver = run(jobs([mib], pool=pool), nodes=nodes, gpus=float(pool == "gpu"))
+    [verdict] = decided(driver, "too_large")
+    check(verdict, mib * MiB)
+    assert re.search("needs (at least|more than)", verdict.reason)
 
 
 @pytest.mark.parametrize(("promised", "blamed"), [(GiB, False), (7 * GiB, True)])

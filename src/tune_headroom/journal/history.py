@@ -83,17 +83,18 @@ class Sample(NamedTuple):
     """What Ray, the driver and the system hold."""
 
 
-@dataclass(eq=False)
+@dataclass
 class Attempt:
     """One that began and has ended. Lengths are in seconds."""
 
     ended: float
     worked: float
     held: float
-    cpu: float
-    startup: float
     unsaved: float
     out_of_memory: bool
+    cpu: float
+    cpu_wait: float
+    cpu_start: float
     lost: float = 0.0
     """What was unsaved, once the trial has begun again."""
 
@@ -138,8 +139,8 @@ class TrialHistory:
         if self.attempts:
             self.attempts[-1].lost = self.attempts[-1].unsaved
         unsaved = end["unsaved" if "unsaved" in end else "worked"] if sent_back else 0.0
-        cpu, startup, failed = (end.get(name, 0) for name in ("cpu", "startup", "out_of_memory"))
-        self.attempts.append(Attempt(time, end["worked"], held, cpu, startup, unsaved, failed))
+        told = (end.get(name, 0) for name in ("out_of_memory", "cpu", "cpu_wait", "cpu_start"))
+        self.attempts.append(Attempt(time, end["worked"], held, unsaved, *told))
 
     def allow_for_start(self, worked: float) -> None:
         """A trial is admitted before its actor is up. Only its end tells how long that took."""
@@ -173,8 +174,8 @@ class TrialHistory:
 
     def tell(self, event: Event) -> None:
         """The node's word of a remedy may come after the end of the attempt that it is about."""
-        ends = [n for n, told in enumerate(self.events) if told.action == "end"]
-        if event.action in _BY_THE_NODE and self.state not in ACTIVE and ends:
+        late = event.action in _BY_THE_NODE and self.state not in ACTIVE
+        if late and (ends := [n for n, told in enumerate(self.events) if told.action == "end"]):
             self.events.insert(ends[-1], event._replace(time=self.events[ends[-1]].time))
         else:
             self.events.append(event)
@@ -239,15 +240,13 @@ class History:
         self.last = 0.0
         self.seconds = 0.0
         """Without the time between runs."""
-        self.ended = self.forks = self.reuse = False
+        self.ended = self.reuse = False
         self.enforced = True
         self.planned: int | None = None
         """Trials in all, unless there is no end to them."""
         self.ended_earlier = 0
         """Trials that ended before the sweep had a journal."""
         self.deadline: float | None = None
-        self.launches: list[tuple[float, str]] = []
-        """When each actor was asked for, and for which trial."""
         self.current: dict[str, PoolHistory] = {}
         """The pools of the latest run, by id."""
         self._pools: list[PoolHistory] = []
@@ -314,7 +313,7 @@ class History:
             self.starts.append(time)
             self.ended, self.current = False, {}
             self.enforced = record.get("mode") != "observe"
-            self.forks, self.reuse = bool(record.get("forks")), bool(record.get("reuse"))
+            self.reuse = bool(record.get("reuse"))
         elif event == "plan":
             self.planned, self.ended_earlier = record["trials"], int(record["earlier"])
             self.deadline = record["budget"] and self.starts[-1] + record["budget"]
@@ -401,9 +400,7 @@ class History:
         trial.tell(Event(time, action, f"{verb}: {reason}" if reason else verb))
         pool = self.current.get(record["pool"])
         kind = pool.kind if pool else "host"
-        if action == "launch":
-            self.launches.append((time, trial.id))
-        elif action == "admit":
+        if action == "admit":
             trial.reserved[kind] = record["bytes"]
             # A later attempt's estimate has seen the answer.
             if record.get("expected") and not trial.count("end"):

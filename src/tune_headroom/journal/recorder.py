@@ -55,7 +55,6 @@ class Recorder:
             reports=attempt.course.reports,
             worked=round(attempt.course.worked, 3),
             waited=round(attempt.ticket.waited, 3),
-            startup=round(max(course.arrived_at - attempt.created_at, 0), 3),
             unsaved=0 if outcome == "paused" else round(min(unsaved, course.worked), 3),
             lesson=asdict(lesson),
             **more,

@@ -73,7 +73,7 @@ def _fullest(history: History, kind: str) -> PoolHistory | None:
 
 def _by_cores(history: History, host: PoolHistory) -> float:
     """How many trials keep the node's real cores busy. Ray may have been told of more."""
-    each = statistics.fmean([work.cores for work in replay.works(history)] or [0])
+    each = statistics.fmean([replay.work_of(t).cores for t in replay.that_ran(history)] or [0])
     return math.ceil(0.95 * host.cores / each) if each else math.inf
 
 

@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from math import inf
 from typing import NamedTuple
 
-import numpy as np
-
 from tune_headroom.journal.history import History, PoolHistory, TrialHistory
 
-_FULL_LOAD = 0.85
-"""Of the cores. Ray, the driver and actors that start take the rest."""
+_LAUNCH_S = 0.3
+"""Ray and Tune take this long to pass a slot from one actor to the next, apart from its imports."""
+_RESET_S = 0.1
+"""The same for an actor that is reused."""
 
 
 class Work(NamedTuple):
@@ -33,38 +33,15 @@ def that_ran(history: History) -> list[TrialHistory]:
     return [t for t in history.trials.values() if t.attempts and not t.refused_at]
 
 
-def works(history: History) -> list[Work]:
-    """Takes out of each trial's time what it repeated, and what it waited for a shared core."""
-    attempts = [attempt for trial in history.trials.values() for attempt in trial.attempts]
-    edges = np.array([(a.ended - a.worked - a.held, a.ended) for a in attempts]).reshape(-1, 2)
-    times, places = np.unique(edges, return_inverse=True)
-    first, last = places.reshape(-1, 2).T
-    lengths = np.maximum(edges[:, 1] - edges[:, 0], 1e-9)
-
-    def mean_during_each(amounts: Sequence[float]) -> list[float]:
-        steps = np.bincount(first, amounts, len(times)) - np.bincount(last, amounts, len(times))
-        area = np.append(0, np.cumsum(np.cumsum(steps)[:-1] * np.diff(times)))
-        return list((area[last] - area[first]) / lengths)
-
-    cores = history.cores
-    company = mean_during_each([a.worked / n for a, n in zip(attempts, lengths, strict=True)])
-    busy = mean_during_each([a.cpu / n for a, n in zip(attempts, lengths, strict=True)])
-    beside = dict(zip(attempts, zip(company, busy, strict=True), strict=True))
-
-    def alone(trial: TrialHistory) -> Work:
-        threads = max(1.0, *(attempt.cpu / attempt.worked for attempt in trial.attempts))
-        waiting = computing = 0.0
-        for attempt in trial.attempts:
-            trials, used = beside[attempt]
-            # The fuller the cores were, the more of the other trials wanted one at any moment.
-            load = min(used / cores / _FULL_LOAD, 1)
-            wanting = threads / (1 - load * (1 - 1 / max(trials, 1)))
-            kept, own = 1 - attempt.lost / attempt.worked, attempt.cpu / threads
-            waiting += kept * max(attempt.worked - own * max(wanting / cores, 1), 0)
-            computing += kept * own
-        return Work(waiting, computing, threads)
-
-    return [alone(trial) for trial in that_ran(history)]
+def work_of(trial: TrialHistory) -> Work:
+    """Without what it repeated, and what it waited for a core."""
+    threads = max(1.0, *((a.cpu + a.cpu_wait) / a.worked for a in trial.attempts))
+    waiting = computing = 0.0
+    for attempt in trial.attempts:
+        kept = 1 - attempt.lost / attempt.worked
+        waiting += kept * max(attempt.worked - (attempt.cpu + attempt.cpu_wait) / threads, 0)
+        computing += kept * attempt.cpu / threads
+    return Work(waiting, computing, threads)
 
 
 def slots(pool: PoolHistory, resources: Mapping[str, float]) -> int:
@@ -97,30 +74,20 @@ def safe_cap(history: History) -> int:
     return max(min(cap, len(trials)), 1)
 
 
-def _start_ups(history: History) -> tuple[float, float]:
-    """The seconds that a new stock actor takes with a core to itself, and those of a reused one."""
-    starts = [a.startup for t in history.trials.values() for a in t.attempts if a.startup]
-    if not starts or not history.launches:
-        return 0.0, 0.0
-    began, trial = history.launches[0]
-    first = next((a.startup for a in history.trials[trial].attempts if a.startup), starts[0])
-    # The first forks all wait for the imports that each stock actor makes. The agent starts too.
-    importing = 1 if history.forks else sum(at < began + first / 2 for at, _ in history.launches)
-    new = first / max((importing + 1) / history.cores, 1)
-    return (new if history.forks or history.reuse else min(new, *starts)), min(starts)
-
-
 def seconds_under(history: History, cap: int) -> float:
-    cores, (new, reused) = history.cores, _start_ups(history)
+    trials, cores = that_ran(history), history.cores
+    imports = min((a.cpu_start for t in trials for a in t.attempts if a.cpu_start), default=0.0)
     if useful := [p.useful or cap for p in history.latest_pools if p.kind == "gpu"]:
         cap = min(cap, sum(useful))  # Any more only take turns.
     jobs = [
-        job._replace(computing=job.computing + (reused if history.reuse and n >= cap else new))
-        for n, job in enumerate(works(history))
+        job._replace(waiting=job.waiting + _RESET_S)
+        if history.reuse and place >= cap
+        else job._replace(waiting=job.waiting + _LAUNCH_S, computing=job.computing + imports)
+        for place, job in enumerate(map(work_of, trials))
     ]
     waiting, computing = sum(job.waiting for job in jobs), sum(job.computing for job in jobs)
     threads, slowdown = statistics.fmean(job.threads for job in jobs), 1.0
-    for _ in range(20):
+    for _ in range(20):  # The longer each computes, the more of the others do so beside it.
         wanting = computing * slowdown / max(computing * slowdown + waiting, 1e-9)
         slowdown = max(threads * (1 + (cap - 1) * wanting) / cores, 1)
     return max(ends_in_order([(job.waiting + job.computing * slowdown, 0) for job in jobs], cap))

@@ -46,17 +46,21 @@ def _concurrency(history: History) -> str:
     return f"{mean:.1f} ran at once on average, and {max(most, 1)} at most."
 
 
-def _peaks(history: History) -> Iterator[str]:
-    def fill(pool: PoolHistory) -> float:
-        return pool.fullest().peak / max(pool.fullest().room, 1)
+def _fill(pool: PoolHistory) -> float:
+    return pool.fullest().peak / max(pool.fullest().room, 1)
 
+
+def _peaks(history: History) -> Iterator[str]:
     for kind in ("host", "gpu"):
-        if pools := [p for p in history.pools if p.kind == kind and p.fullest().peak]:
-            pool = max(pools, key=fill)
-            peak, room = format_apart(pool.fullest().peak, max(pool.fullest().room, 0))
-            link = " of" if pool.fullest().room == pool.samples[0].room else ", with room for"
-            link = ", over its limit of" if fill(pool) > 1 else link
-            yield f"Peak of {pool.label}: {peak}{link} {room}."
+        pools = [pool for pool in history.pools if pool.kind == kind]
+        # A brief trial's peak can fall between two samples.
+        most = max(trial.peaks.get(kind, 0) for trial in history.trials.values())
+        if pools and most:
+            pool = max(pools, key=_fill)
+            peak, room = max(pool.fullest().peak, most * (len(pools) == 1)), pool.fullest().room
+            link = " of" if room == pool.samples[0].room else ", with room for"
+            link = ", over its limit of" if peak > room else link
+            yield f"Peak of {pool.label}: {f'{link} '.join(format_apart(peak, max(room, 0)))}."
 
 
 def _costs(history: History) -> str:
@@ -88,7 +92,7 @@ def _if_enforced(history: History) -> str:
         what = f"The limit on {pool.label} was passed"
     else:
         first, what = min(failures), "A trial ran out of memory"
-        pool = max(history.pools, key=lambda p: p.fullest().peak / max(p.fullest().room, 1))
+        pool = max(history.pools, key=_fill)
     rooms = [other.usual_room for other in history.latest_pools if other.kind == pool.kind]
     sizes = [(sum(a.worked for a in t.attempts), t.peaks.get(pool.kind, 0)) for t in trials]
     fitting = [(seconds, size) for seconds, size in sizes if size <= pool.fullest().room]

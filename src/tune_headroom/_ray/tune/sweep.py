@@ -1,7 +1,6 @@
 """One run of one sweep on Tune: the `Backend` of the driver's loop, and all that is tied to it."""
 
 import logging
-import posixpath
 import shlex
 import sys
 import time
@@ -39,7 +38,7 @@ from tune_headroom.diagnostics.observer import Observer
 from tune_headroom.diagnostics.watch import Watch
 from tune_headroom.estimate import Settings, flatten
 from tune_headroom.faults import describe
-from tune_headroom.journal.files import last_sweep
+from tune_headroom.journal.earlier import records_in
 from tune_headroom.journal.history import History
 from tune_headroom.journal.recorder import Recorder, lessons
 from tune_headroom.node.platform import Brief
@@ -90,7 +89,9 @@ class Sweep:
         machine = Machine(reuse=setting.reuse, enforce=self.enforce)
         self._guesses: FirstGuesses | None = None
         if isinstance(config.warm_start, str):
-            self._guesses = warm_start.guesses_from(config.warm_start, machine.ledger.policy)
+            self._guesses = warm_start.guesses_from(
+                journal.read(config.warm_start), machine.ledger.policy
+            )
         self._identity: str | None = None
         past = self._past()
         journalled = {record.get("trial") for record in past}
@@ -105,7 +106,6 @@ class Sweep:
             self._began,
             mode=config.mode,
             restored=setting.restored,
-            forks=self.enforce and config.fork and support.ray_forks() and sys.platform == "linux",
             reuse=setting.reuse,
         )
         self.narrator = Narrator(book, enforce=self.enforce)
@@ -131,21 +131,18 @@ class Sweep:
 
     def _past(self, own_journal: str = "") -> list[journal.Record]:
         """The records of this sweep's earlier runs."""
-        filesystem, paths = self._setting.filesystem, []
-        if self._setting.restored:
-            paths = journal.find(self._setting.folder, filesystem)[1]
-        earlier = (path for path in paths if posixpath.basename(path) != own_journal)
-        return last_sweep(record for path in earlier for record in journal.read(path, filesystem))
+        setting = self._setting
+        return (
+            records_in(setting.filesystem, setting.folder, own_journal) if setting.restored else []
+        )
 
     def _introduce(self, first: Trial) -> None:
         """Only its first trial tells which sweep this is."""
         setting, source, self._identity = self._setting, self.config.warm_start, ""
         self._identity = warm_start.identity_of(first)
         if source is True and self.enforce and not setting.restored:
-            policy = self.ledger.policy
-            match = warm_start.latest_match(
-                self._identity, setting.filesystem, setting.folder, policy
-            )
+            own, policy = self.recorder.journal.location, self.ledger.policy
+            match = warm_start.latest_match(self._identity, setting.filesystem, own, policy)
             source, self._guesses = match or (source, None)
         self._write_plan()
         if self._guesses:
@@ -282,8 +279,7 @@ class Sweep:
             peaks: dict[Kind, int] = {"host": figures["host_peak"], "gpu": figures["gpu_peak"]}
             self.runtime.handle(events.Reported(trial, figures.pop("worked_s"), peaks, is_report))
             self.watch.stalls.moved(self.now())
-            told = self._observer.told[trial]
-            told["cpu"], told["held"] = figures.pop("cpu_s"), figures["held_s"]
+            self._observer.told[trial].update(figures.pop("cpu_s"), held=figures["held_s"])
             figures["waited_s"] = round(attempt.ticket.waited, 3)
             # Every figure costs each of Tune's loggers time at every report.
             if not _uses_gpu(attempt):
@@ -353,7 +349,7 @@ class Sweep:
         book, lines = self.recorder.journal, []
         try:
             self._write_plan()
-            records = [*self._past(posixpath.basename(book.location)), *book.records()]
+            records = [*self._past(book.location), *book.records()]
             if book.is_whole:
                 lines = summarise(History([*records, {"t": time.time(), "event": "summary"}]))
         finally:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import posixpath
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -36,17 +36,16 @@ def _described(space: Any) -> Any:
     return space
 
 
-def guesses_from(location: str, policy: Policy, filesystem: Any = None) -> FirstGuesses:
-    records = files.last_sweep(files.read(location, filesystem))
-    return FirstGuesses(list(lessons(records, "earlier")), policy)
+def guesses_from(records: Iterable[files.Record], policy: Policy) -> FirstGuesses:
+    return FirstGuesses(list(lessons(files.last_sweep(records), "earlier")), policy)
 
 
 def latest_match(
-    identity: str, filesystem: Any, folder: str, policy: Policy
+    identity: str, filesystem: Any, own_journal: str, policy: Policy
 ) -> tuple[str, FirstGuesses] | None:
     """With its experiment's name. One that is damaged, or measured nothing, is passed over."""
-    for experiment in earlier.experiments_like(identity, filesystem, folder):
+    for folder in earlier.experiments_like(identity, filesystem, own_journal):
         with suppress(OSError, KeyError, TypeError, ValueError, AttributeError):
-            if guesses := guesses_from(experiment, policy, filesystem):
-                return posixpath.basename(experiment), guesses
+            if guesses := guesses_from(earlier.records_in(filesystem, folder, own_journal), policy):
+                return posixpath.basename(folder), guesses
     return None
