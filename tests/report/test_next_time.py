@@ -62,3 +62,12 @@ def test_a_card_is_shared_no_further_than_it_and_the_cores_can_run(asked, at_onc
     script.sample(1, dict.fromkeys(map(str, range(at_once)), 300 * MiB), pool="n1/card")
     script.records[-1]["useful"] = facts.get("useful")
     assert f'{{"cpu": 0.25, "gpu": {advised}}}' in line(script.history())
+
+
+def test_a_trial_whose_workers_ask_for_the_cards_is_not_told_to_take_one():
+    script = ten_trials(gpu=GiB)
+    script.add_pool("n1/card", "gpu", "GPU 0")
+    script.sample(1, {"0": GiB}, pool="n1/card")
+    assert '{"cpu": 1})' in line(script.history())
+    script.add(1, "note", code="cards-unasked", message="")
+    assert '{"cpu": 1, "gpu": 0.5})' in line(script.history())

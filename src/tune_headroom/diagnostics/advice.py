@@ -12,13 +12,6 @@ _ENOUGH_TRIALS = 3
 
 def on_requests(ledger: Ledger) -> Iterator[tuple[str, str]]:
     """Codes and messages."""
-    if ledger.knowledge.uses_cards_unasked:
-        yield (
-            "cards-unasked",
-            "trials use CUDA without asking for a GPU, so they all land on the first card. They "
-            "are admitted by its memory. To use every card, pass "
-            'tune.with_resources(trainable, {"cpu": 1, "gpu": 0.125}).',
-        )
     if ledger.queue and ledger.knowledge.sizes["gpu"].growth.completed >= _ENOUGH_TRIALS:
         for node in ledger.nodes.values():
             if message := _fraction_is_the_cap(ledger, node):

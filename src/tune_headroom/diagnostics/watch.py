@@ -147,8 +147,7 @@ class Watch:
 
     def _check_requests(self, now: float) -> None:
         for code, message in advice.on_requests(self._ledger):
-            if code != "cards-unasked":
-                self._narrator.once(code, message)
+            self._narrator.once(code, message)
 
     def _check_cards(self, now: float) -> None:
         for attempt in self._ledger.attempts():

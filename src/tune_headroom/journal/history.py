@@ -221,6 +221,10 @@ class PoolHistory:
         return room - reserve + (0 if room == self.cap else self.shared)
 
     @property
+    def most_at_once(self) -> int:
+        return max(len(sample.trials) for sample in self.samples)
+
+    @property
     def overhead(self) -> int:
         return statistics.median_high(sample.overhead for sample in self.samples)
 

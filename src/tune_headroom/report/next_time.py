@@ -81,9 +81,11 @@ def _resources(history: History, host: PoolHistory, trial: TrialHistory) -> dict
     """Without `memory`, which only keeps trials out."""
     asked = {name: amount for name, amount in trial.resources.items() if name != "memory"}
     card, peaks = _fullest(history, "gpu"), [t.peaks["gpu"] for t in measured(history, "gpu")]
-    if card is None or not peaks or asked.get("GPU", 0) > 1:
+    # As under Ray Train, a trial that asks for no card may leave it to workers that do.
+    is_its_own = asked.get("GPU") or any(note.action == "cards-unasked" for note in history.notes)
+    if card is None or not peaks or not is_its_own or asked.get("GPU", 0) > 1:
         return asked
-    cards, most = host.resources.get("GPU") or 1, max(len(s.trials) for s in card.samples)
+    cards, most = host.resources.get("GPU") or 1, card.most_at_once
     bounds = [_by_cores(history, host) / cards, card.useful or math.inf]
     if cpus := asked.get("CPU"):
         bounds.append(host.resources.get("CPU", 0) / cpus / cards)

@@ -70,6 +70,9 @@ def safe_cap(history: History) -> int:
     for host in (pool for pool in pools if pool.kind == "host"):
         cards = [p for p in pools if p.kind == "gpu" and p.node == host.node and p.fullest().peak]
         on_cards = [int(min(map(fitting, cards)) * len(cards) / cards_each)] if cards else []
+        if not trials[0].resources.get("GPU"):
+            # Its workers' own requests, which are not recorded, may allow no more than there were.
+            on_cards += [sum(card.most_at_once for card in cards)] if cards else []
         cap += min(fitting(host), slots(host, trials[0].resources), *on_cards)
     return max(min(cap, len(trials)), 1)
 

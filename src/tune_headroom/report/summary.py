@@ -112,7 +112,7 @@ def _under_a_cap(history: History) -> str:
     cap, trials = replay.safe_cap(history), replay.that_ran(history)
     seconds = replay.seconds_under(history, cap)
     # Fewer trials on a card may each run faster, by an amount that is not recorded.
-    on_cards = sum(max(len(s.trials) for s in p.samples) for p in history.pools if p.kind == "gpu")
+    on_cards = sum(pool.most_at_once for pool in history.pools if pool.kind == "gpu")
     about = "at most about" if cap < on_cards else "about"
     took = f"{about} {format_seconds(seconds)}"
     if any(trial.refused_at for trial in history.trials.values()):
