@@ -35,7 +35,8 @@ def watch():
         time.sleep(delay)
 
 rounds.tick(Orders())
-total = rounds.reading().pools[1].free
+reading = rounds.reading()
+total = reading.pools[1].free
 threading.Thread(target=watch, daemon=True).start()
 """
 TRIAL = """
@@ -44,7 +45,7 @@ from tune_headroom.forkserver.folders import sweep_directory
 from tune_headroom.trial.gate import Gatekeeper
 from tune_headroom.trial.slot import slot_path
 
-keeper = Gatekeeper(slot_path(sweep_directory(sweep, "n"), lease), gpus=0.1, guard_card=guarded)
+keeper = Gatekeeper(slot_path(sweep_directory(sweep, "n"), lease), gpus=0.1, cards=[card], guard_card=guarded)
 keeper.begin(lease, wait=True)
 import torch
 
@@ -86,8 +87,8 @@ class GuardedCard:
         self._leases = lease = self._leases + 1
         trial = self._start_user(**env, **{WORKER_VARIABLE: f"{self._sweep}/{lease}"})
         self.node.run(f"leases[{lease}] = Order({lease}, True, {{}}, remaining={lease})")
-        given = (self._sweep, lease, guarded, self.node.value("total"))
-        trial.run(f"sweep, lease, guarded, total = {given!r}\n{TRIAL}")
+        given = (self._sweep, lease, guarded, *self.node.value("total, reading.pools[1].card"))
+        trial.run(f"sweep, lease, guarded, total, card = {given!r}\n{TRIAL}")
         return trial
 
     def until(self, condition):

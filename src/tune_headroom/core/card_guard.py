@@ -10,89 +10,26 @@ give back what it does not keep there. While one waits, the others are told to p
 | 4 | Admitted, and at their gates | |
 """
 
-import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 
-from tune_headroom.core import victims
+from tune_headroom.core import banker, victims
 from tune_headroom.core.policy import Policy
 from tune_headroom.core.pressure import Answer, Occupant, Pressure, Remedy
-from tune_headroom.core.readings import CardUse, PoolReading
+from tune_headroom.core.readings import PoolReading
 from tune_headroom.core.sharing import Sharing
+from tune_headroom.core.tenant import Tenant, Watch
 from tune_headroom.units import format_bytes
 
 _PASSING_S = 0.5
 """Most requests are granted sooner, and are not worth a record."""
-_RISING_S = 2.0
-
-
-@dataclass(slots=True)
-class _Watch:
-    steps: int = 0
-    known: int = 0
-    """Its peak as of its last step."""
-    top: int = 0
-    grew_at: float = -math.inf
-    rising_since: float | None = None
-    keeps: int = 0
-    """What it kept when every trial could last have finished."""
-    asking_since: float | None = None
-
-
-@dataclass(slots=True, eq=False)
-class _Tenant:
-    """One trial, as of this round."""
-
-    occupant: Occupant
-    use: CardUse
-    watch: _Watch
-    allowed: int
-    asked: int
-    upper: int
-    """What it may need before it next gives anything back."""
-    surprising: bool
-    granted: bool = False
-    to_park: bool = False
-    sidelined: bool = False
-    """It waits for a trial to end, and nobody need make way for it."""
-    why: str = ""
-
-    @property
-    def keeps(self) -> int:
-        return min(self.use.parked, self.allowed) if self.use.steps else self.allowed
-
-    @property
-    def is_parked(self) -> bool:
-        return bool(self.asked) and self.use.between_steps
-
-    @property
-    def seniority(self) -> tuple[float, int]:
-        return self.occupant.order.remaining, self.occupant.lease
-
-    @property
-    def place(self) -> tuple[int, tuple[float, int]]:
-        if self.surprising:
-            return 1, (self.watch.rising_since or 0.0, 0)
-        return (3 if self.is_parked else 2), self.seniority
-
-
-_Allowances = Mapping[_Tenant, int]
-
-
-def _shortfall(free: int, moves: Iterable[tuple[int, int]]) -> int:
-    """The banker's check. Each in turn takes what it needs, and then gives that and more back."""
-    worst = 0
-    for need, back in moves:
-        worst, free = max(worst, need - free), free + back
-    return worst
 
 
 class CardGuard:
     def __init__(self, policy: Policy) -> None:
         self.sharing = Sharing(policy.sharing_loss)
         self._policy = policy
-        self._watches: dict[int, _Watch] = {}
-        self._tenants: list[_Tenant] = []
+        self._watches: dict[int, Watch] = {}
+        self._tenants: list[Tenant] = []
         self._now = 0.0
         self._free = 0
         """Beyond the reserve and every allowance."""
@@ -109,8 +46,11 @@ class CardGuard:
         """`returning` is held by workers that have just ended or are idle."""
         self._now = now
         guarded = [(o, use) for o in occupants if o.started and (use := o.worker.card)]
-        self._watches = {o.lease: self._watches.get(o.lease) or _Watch() for o, _ in guarded}
-        self._tenants = tenants = [self._follow(now, o, use, seen_out) for o, use in guarded]
+        self._watches = {o.lease: self._watches.get(o.lease) or Watch() for o, _ in guarded}
+        self._tenants = tenants = [
+            Tenant.follow(now, o, self._watches[o.lease], self._policy, seen_out=seen_out)
+            for o, _ in guarded
+        ]
         self.sharing.note(
             now,
             {o.lease: u for o, u in guarded if u.usual and u.stepping and not u.waits},
@@ -133,64 +73,14 @@ class CardGuard:
             remedies += self._tell(tenant, pool)
         return [*self._answers(), *remedies]
 
-    def _follow(self, now: float, occupant: Occupant, use: CardUse, seen_out: bool) -> _Tenant:
-        policy, watch, order = self._policy, self._watches[occupant.lease], occupant.order
-        peak = occupant.worker.peak.get(use.pool, 0)
-        size = max(peak, use.asked)
-        if use.steps != watch.steps or not use.usual:
-            watch.steps, watch.known, watch.rising_since = use.steps, peak, None
-        if size > watch.top:
-            watch.grew_at = now
-        watch.top = size
-        if use.usual and size > policy.leeway * watch.known:
-            watch.rising_since = watch.rising_since or now
-        watch.asking_since = (watch.asking_since or now) if use.asked else None
-        # Nobody waits, maybe for hours, on the margin of a trial that has stopped growing.
-        lately = max(_RISING_S, watch.grew_at - (watch.rising_since or now))
-        rising = watch.rising_since is not None and (use.asked or now - watch.grew_at < lately)
-        surprising = bool(rising) and not seen_out
-        upper = order.card_soon if use.stepping else order.card_upper
-        upper = int(policy.surprise_growth * size) if surprising else max(upper, use.asked)
-        allowed = max(use.allowed, 0 if use.asked else occupant.used)
-        return _Tenant(occupant, use, watch, allowed, use.asked, upper, surprising)
-
-    # Whether a state is safe
-
-    def _step_shortfall(self, changed: _Allowances, parked: Sequence[_Tenant] = ()) -> int:
-        """For every trial that is under way to reach the end of its step, after these changes."""
-        allowed = {t: changed.get(t, t.allowed) for t in self._tenants}
-        free = self._free - sum(count - t.allowed for t, count in allowed.items())
-        moving = [
-            t
-            for t in self._tenants
-            if t not in parked and (t in changed or not (t.is_parked or t.sidelined))
-        ]
-        backs = {t: max(allowed[t] - t.use.parked, 0) * bool(t.use.steps) for t in moving}
-        most = free + sum(backs.values())
-        needs = {t: max(min(t.upper - allowed[t], most - backs[t]), 0) for t in moving}
-        moving.sort(key=lambda t: t.place if t.surprising else (2, (needs[t], 0)))
-        return _shortfall(free, ((needs[t], backs[t]) for t in moving))
-
-    def _outgrowing(self) -> list[_Tenant]:
-        """Those that keep ever more between steps, while no order lets all run to their ends."""
-        needs = {t: max(t.occupant.order.card_upper - t.keeps, 0) for t in self._tenants}
-        order = sorted(self._tenants, key=lambda t: (needs[t], t.seniority))
-        free = self._free + sum(t.allowed - t.keeps for t in order)
-        whole = free + sum(t.keeps for t in order)
-        short = _shortfall(free, ((min(needs[t], whole - t.keeps), t.keeps) for t in order))
-        for tenant in order if not short else order[:1]:
-            tenant.watch.keeps = tenant.keeps
-        noise = self._policy.moment
-        return [t for t in order if t.keeps > t.watch.keeps + noise and t.watch.keeps]
-
     # Granting
 
     def _serve(self, *, arriving: bool) -> None:
-        tenants = self._tenants
+        tenants, noise = self._tenants, self._policy.moment
         for tenant in tenants:
             if 0 < tenant.asked <= tenant.allowed and not tenant.is_parked:
                 self._grant(tenant, tenant.allowed)
-        outgrowing, blocked = self._outgrowing(), False
+        outgrowing, blocked = banker.outgrowing(tenants, self._free, noise), False
         line = sorted((t for t in tenants if t.asked), key=lambda t: t.place)
         for tenant in line:
             if tenant in outgrowing and (tenant.is_parked or not tenant.use.steps):
@@ -203,28 +93,20 @@ class CardGuard:
                 self._grant(tenant, size)
             else:
                 blocked |= self._make_way_for(tenant)
-        running = sorted(self._running(), key=lambda t: t.seniority)
+        running = sorted((t for t in tenants if t.is_training), key=lambda t: t.seniority)
         for tenant in (*outgrowing, *running[self.sharing.most_trials or len(running) :]):
             tenant.to_park = True
-        unsafe = self._step_shortfall({}) > 0
+        unsafe = banker.step_shortfall(self._tenants, self._free, {}) > 0
         for tenant in tenants:
-            tenant.to_park |= unsafe or (arriving and self._excess(tenant) > 0)
+            tenant.to_park |= unsafe or (arriving and tenant.excess(noise) > 0)
 
-    def _running(self) -> list[_Tenant]:
-        return [t for t in self._tenants if t.use.usual and t.use.stepping and not t.is_parked]
-
-    def _has_turn(self, tenant: _Tenant) -> bool:
+    def _has_turn(self, tenant: Tenant) -> bool:
         most = self.sharing.most_trials
-        return most is None or not tenant.use.usual or len(self._running()) < most
+        return (
+            most is None or not tenant.use.usual or sum(t.is_training for t in self._tenants) < most
+        )
 
-    def _excess(self, tenant: _Tenant) -> int:
-        """What it would give up at no cost."""
-        use = tenant.use
-        usual = use.usual if use.stepping and use.usual else tenant.occupant.used
-        excess = 0 if tenant.asked else tenant.allowed - usual
-        return excess if excess > self._policy.moment else 0
-
-    def _most_that_is_safe(self, tenant: _Tenant, *, last: bool) -> int:
+    def _most_that_is_safe(self, tenant: Tenant, *, last: bool) -> int:
         """The `last` in line gets a share of what is left, so that it seldom has to ask again."""
         asked = tenant.asked
         sizes = [asked] if tenant.is_parked else [int(asked * self._policy.leeway), asked]
@@ -233,20 +115,23 @@ class CardGuard:
             left = max(self._free - (known - tenant.allowed), 0)
             sizes[:0] = [known + left // (2 * len(self._tenants) + 2)]
         # A trial that is under way may go on while it makes nothing worse.
-        tolerated = 0 if tenant.is_parked else self._step_shortfall({})
+        tolerated = 0 if tenant.is_parked else banker.step_shortfall(self._tenants, self._free, {})
         return next((size for size in sizes if self._is_safe({tenant: size}, tolerated)), 0)
 
     def _is_safe(
-        self, changed: _Allowances, tolerated: int = 0, parked: Sequence[_Tenant] = ()
+        self, changed: banker.Allowances, tolerated: int = 0, parked: Sequence[Tenant] = ()
     ) -> bool:
         taken = sum(count - tenant.allowed for tenant, count in changed.items())
-        return taken <= self._free and self._step_shortfall(changed, parked) <= tolerated
+        return (
+            taken <= self._free
+            and banker.step_shortfall(self._tenants, self._free, changed, parked) <= tolerated
+        )
 
-    def _grant(self, tenant: _Tenant, size: int) -> None:
+    def _grant(self, tenant: Tenant, size: int) -> None:
         self._free -= size - tenant.allowed
         tenant.allowed, tenant.asked, tenant.granted = size, 0, True
 
-    def _make_way_for(self, tenant: _Tenant) -> bool:
+    def _make_way_for(self, tenant: Tenant) -> bool:
         """Tells others to park, if that would let it go on."""
         others = [t for t in self._tenants if t is not tenant and not t.is_parked]
         behind = [
@@ -256,7 +141,8 @@ class CardGuard:
             and not t.sidelined
             and (not tenant.is_parked or t.seniority > tenant.seniority)
         ]
-        trimmed = {t: t.allowed - self._excess(t) for t in others if self._excess(t)}
+        noise = self._policy.moment
+        trimmed = {t: t.allowed - t.excess(noise) for t in others if t.excess(noise)}
         for parked in ([], behind):
             changed = trimmed | {t: t.keeps for t in parked} | {tenant: tenant.asked}
             if self._is_safe(changed, 0, parked):
@@ -302,10 +188,10 @@ class CardGuard:
 
     # Telling
 
-    def _waits(self, tenant: _Tenant) -> bool:
+    def _waits(self, tenant: Tenant) -> bool:
         return bool(tenant.asked) and self._now - (tenant.watch.asking_since or 0) >= _PASSING_S
 
-    def _tell(self, tenant: _Tenant, pool: PoolReading) -> list[Remedy]:
+    def _tell(self, tenant: Tenant, pool: PoolReading) -> list[Remedy]:
         lease, free = tenant.occupant.lease, format_bytes(max(self._free, 0))
         if self._waits(tenant) == tenant.use.waits:
             return []

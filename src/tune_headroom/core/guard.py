@@ -291,7 +291,7 @@ class Guard:
     def _save_first(self, victim: Occupant, pressure: Pressure) -> list[Remedy]:
         """It runs on to its next report, while all others wait."""
         watch = self._watches[victim]
-        why = f"it is to be saved and paused, as the limit was reached ({pressure.describe()})"
+        why = f"it is to be saved and paused, as the limit was at hand ({pressure.describe()})"
         remedies = self._begin_hold(victim, why)
         if watch.suspended_since is not None:
             remedies.append(Remedy("resume", victim.lease))

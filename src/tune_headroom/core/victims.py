@@ -42,5 +42,5 @@ def blame_stalled(free: Sequence[Occupant]) -> list[Remedy]:
 
 
 def send_back(victim: Occupant, pressure: Pressure) -> Remedy:
-    reason = f"the limit was reached ({pressure.describe()})"
+    reason = f"the limit was at hand ({pressure.describe()})"
     return Remedy("pause" if victim.is_saved else "evict", victim.lease, reason)

@@ -11,6 +11,7 @@ import psutil
 from tune_headroom.config.sizes import PoolRule
 from tune_headroom.core.holder import Holder
 from tune_headroom.core.readings import PoolReading
+from tune_headroom.node.asks import Asks
 from tune_headroom.node.background import Background
 from tune_headroom.node.whereabouts import ActorCards, Place, Whereabouts
 from tune_headroom.node.worker import Worker
@@ -60,7 +61,7 @@ class Cards:
         self._free = Background(lambda: self._probe.free(self._uuids) if self._probe else [])
         self._read = Background(lambda: self._probe.read(self._due) if self._probe else [])
         self._pools: list[PoolReading] = []
-        self._asks: dict[Worker, int] = {}
+        self._asks: dict[Asks, int] = {}
         """As they stood before the cards were read."""
         self._obstacles: dict[str, bool] = {}
         self.fresh = True
@@ -90,7 +91,7 @@ class Cards:
         """The host's guard must not wait for a driver that is slow, or hangs."""
         self._probe = self._probe or self._start.result(0)
         if self.fresh:
-            self._asks = {w: w.slot.card.ask for w in workers if w.slot is not None}
+            self._asks = {worker.asks: worker.asks.latest for worker in workers}
             self._due = self._uuids
             if self._probe and self._due and now - self._surveyed_at >= _SURVEY_EVERY_S:
                 self._surveyed_at, self._due = now, self._probe.reachable
@@ -98,6 +99,9 @@ class Cards:
         self.fresh = found is not None or self._hung
         if self.fresh:
             self._pools = self._as_pools(now, [c for c in found or () if not c.unified], workers)
+        pools: dict[object, str] = {(pool.id,): pool.id for pool in self._pools}
+        for worker in workers:
+            worker.asks.attend(pools.get(worker.cards))
         return self._pools
 
     def _as_pools(
@@ -156,13 +160,13 @@ class Cards:
             worker.used[pool] = used = shares.held.get(str(worker.lease), 0)
             if used and worker.granted and str(worker.lease) in shares.certain:
                 worker.peak[pool] = max(worker.peak.get(pool, 0), used)
-            if worker.slot is not None and worker in self._asks:
-                worker.measure_context(pool, self._asks[worker])
+            if worker.asks in self._asks:
+                worker.asks.hear(self._asks[worker.asks], used)
             # Beside another, the card's work may be that one's, and its level a bare context.
             is_its_work = card.busy and (
                 used > LARGEST_CONTEXT or used == sum(shares.held.values())
             )
-            worker.note_level(now, used if is_its_work and worker.granted else 0)
+            worker.asks.note_level(now, used if is_its_work and worker.granted else 0)
             if why := worker.obstacle:
                 self._obstacles.setdefault(why, False)
         ours = sum(shares.held.values())

@@ -78,7 +78,7 @@ class RealPlatform:
 
     @property
     def has_asks(self) -> bool:
-        return any(w.has_new_ask or w.is_asking for w in self._workers if w.cards and w.alive)
+        return any(worker.asks.is_open for worker in self._workers if worker.alive)
 
     @property
     def headroom(self) -> int:
@@ -106,7 +106,7 @@ class RealPlatform:
         workers.refresh(now, {order.worker for order in orders.leases.values()}, host.id)
         cards, arrived = self._pools[1:], [worker for worker in workers if worker.has_arrived]
         # What one trial has freed must be seen apart from what the next one takes.
-        pressing = arrived or self.is_granting(now) or any(w.has_new_ask for w in workers)
+        pressing = arrived or self.is_granting(now) or any(w.asks.is_unheard for w in workers)
         if pressing or now - self._cards_at >= _CARDS_EVERY_S:
             self._cards_at, cards = now, self._cards.read(now, workers)
         for worker in arrived:
@@ -224,7 +224,7 @@ class RealPlatform:
             self._release(target, now)
 
     def answer(self, answer: Answer, worker: int) -> None:
-        self._workers[worker].answer(answer)
+        self._workers[worker].asks.answer(answer)
 
     def _release(self, worker: Worker, now: float) -> None:
         if worker.held and worker.slot is not None and not worker.killed:
@@ -262,8 +262,7 @@ class RealPlatform:
                 slot.gate, slot.gate_for = Gate.OPEN if order.admitted else Gate.CLOSED, slot.lease
         for worker in self._workers:
             self._release(worker, now)
-            if worker.slot is not None:
-                worker.slot.heartbeat = 0.0
+            worker.asks.attend(None)
         self._evictions.tend(now, at_once=True)
 
     def close(self) -> None:

@@ -3,15 +3,12 @@
 from dataclasses import dataclass, field
 from functools import partial
 
-from tune_headroom.core.policy import Policy
-from tune_headroom.core.pressure import Answer
-from tune_headroom.core.readings import CardUse, Phase, WorkerReading
+from tune_headroom.core.readings import Phase, WorkerReading
+from tune_headroom.node.asks import Asks
 from tune_headroom.node.progress import Progress
 from tune_headroom.probes.processes import ProcessTrees
 from tune_headroom.trial.slot import Gate, Position, Slot
 from tune_headroom.units import GiB
-
-_NO_HOOK = "its own process does not take it through PyTorch or CuPy"
 
 
 @dataclass(eq=False)
@@ -42,12 +39,7 @@ class Worker:
     found_at: float | None = None
     ended_at: float | None = None
     progress: Progress = field(default_factory=Progress)
-    ask: int = 0
-    """Its latest ask that had been made when its card was read."""
-    waits: bool = False
-    at_work: bool = False
-    level: tuple[float, int] = (0.0, 0)
-    """Since when it has held so much of a card that is at work."""
+    asks: Asks = field(default_factory=Asks)
 
     @property
     def key(self) -> str:
@@ -78,7 +70,7 @@ class Worker:
         slot.suspended_seconds, slot.host_peak, slot.gpu_peak = 0.0, 0, 0
         slot.card.answer, slot.card.allowance, slot.card.to_park = slot.card.ask, 0, False
         slot.gate_for = slot.lease
-        self.granted = self.waits = self.at_work = False
+        self.granted, self.asks = False, Asks(slot.card)
         self.peak, self.at_gate, self.progress = {}, dict(self.used), Progress()
 
     def follow(self, now: float, host: str, trees: ProcessTrees) -> None:
@@ -95,7 +87,7 @@ class Worker:
         self.lease, self.base = slot.lease, slot.host_base
         if slot.position != Position.BEFORE_START and not self.granted:
             # An earlier agent granted it, or none was asked.
-            self.granted = True
+            self.granted, self.asks = True, Asks(slot.card)
             slot.gate = Gate.EVICTED if slot.gate == Gate.EVICTED else Gate.OPEN
         running = self.granted and self.ended_at is None
         if running and self.suspended_at is None:
@@ -114,9 +106,8 @@ class Worker:
     def _needed(self, card: str, peak: int) -> int:
         """Its peak on a card, less the cache that its allocator would give up if it had to."""
         slot = self.slot
-        if slot is not None and (use := self._card_use()):
-            measured = slot.card.context + (slot.card.peak or slot.card.holding)
-            return max(int(measured), use.usual, use.asked * use.waits)
+        if (asked := self.asks.peak) is not None:
+            return asked
         # Its counters are those of its own process, on its busiest card.
         is_busiest = peak >= max(self.peak.get(each, 0) for each in self.cards or [card])
         if (
@@ -131,64 +122,9 @@ class Worker:
         return int(context + slot.gpu_peak_needed)
 
     @property
-    def has_new_ask(self) -> bool:
-        return self.slot is not None and self.slot.card.ask != self.ask
-
-    @property
-    def is_asking(self) -> bool:
-        return self.slot is not None and self.slot.card.answer != self.ask
-
-    def note_level(self, now: float, used: int) -> None:
-        since, level = self.level
-        if not level or used != level:
-            self.level = (now, used)
-        else:
-            self.at_work |= now - since >= Policy().at_work_s
-
-    def measure_context(self, pool: str, ask: int) -> None:
-        """It stands still while it asks, so the rest of what it holds is its context."""
-        assert self.slot is not None
-        card, self.ask = self.slot.card, ask
-        if self.is_asking:
-            card.context = max(self.used[pool] - card.holding, 0)
-
-    def _card_use(self, worked: float = 0.0) -> CardUse | None:
-        if self.slot is None or not self.granted or len(self.cards or ()) != 1:
-            return None
-        card, [pool] = self.slot.card, self.cards or ()
-        if not card.hooked or (card.obstacle and not self.is_asking):
-            return None
-        context = card.context
-        return CardUse(
-            pool,
-            context + (card.holding if self.is_asking else card.allowance),
-            (context + card.asked) * self.is_asking,
-            bool(card.between_steps),
-            bool(card.to_park),
-            context + card.parked,
-            (context + card.usual) * bool(card.usual),
-            card.steps,
-            card.stepped_at,
-            card.is_stepping(worked),
-            self.waits,
-        )
-
-    def answer(self, answer: Answer) -> None:
-        assert self.slot is not None
-        card, self.waits = self.slot.card, answer.waits
-        card.to_park = answer.to_park
-        if answer.allowance is not None:
-            card.allowance = answer.allowance - card.context
-            card.answer = self.ask
-
-    @property
     def obstacle(self) -> str | None:
-        """Why it takes a shared card's memory without asking, if it does."""
-        if self.slot is None or not self.slot.card.wanted:
-            return None
-        if self.slot.card.hooked or self.slot.reported_at < 0 or not self.slot.gpu_peak:
-            return self.slot.card.obstacle.decode(errors="ignore") or None
-        return self.slot.card.obstacle.decode(errors="ignore") or _NO_HOOK
+        reported = self.slot is not None and self.slot.reported_at >= 0 and self.slot.gpu_peak > 0
+        return self.asks.obstacle(has_reported_use=reported)
 
     def reading(self, now: float, host: str, *, has_cards: bool, unread: bool) -> WorkerReading:
         """`unread` tells that the cards' last reading did not come in time."""
@@ -233,7 +169,7 @@ class Worker:
             untouched=tuple(
                 c for c in cards if untouched and used.get(c, 0) <= self.at_gate.get(c, 0)
             ),
-            card=self._card_use(worked),
+            card=self.asks.use(worked),
             unguarded=self.obstacle is not None,
-            at_work=self.at_work or bool(slot.card.usual),
+            at_work=self.asks.at_work,
         )

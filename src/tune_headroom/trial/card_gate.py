@@ -46,13 +46,24 @@ class CardGate:
         self._held = self._most_in_step = self._most = 0
 
     def stand_down(self, why: str) -> None:
-        if not self._off:
-            self._off, self._card.obstacle = True, why.encode()[:199]
+        self._card.obstacle = self._card.obstacle or why.encode()[:199]
+        self._off = True
+
+    def before_capture(self) -> None:
+        """No other thread may be freeing memory once that has begun."""
+        with self._lock:
+            self.stand_down("it captures CUDA graphs, whose memory cannot be given back")
 
     @property
     def _applies(self) -> bool:
         working = self._slot.position == Position.WORKING
-        return working and not self._off and os.getpid() == self._pid
+        return working and self._is_heard and not self._off and os.getpid() == self._pid
+
+    @property
+    def _is_heard(self) -> bool:
+        slot = self._slot
+        alive = time.monotonic() - slot.heartbeat < SILENT_AGENT_S
+        return bool(alive and self._card.attended and slot.gate != Gate.CANCELLED)
 
     def allocate(self, size: int, take: Callable[[], bool], *, counted: bool = False) -> bool:
         """Calls `take` for a new segment once there is room. False if it failed or must not run.
@@ -110,9 +121,7 @@ class CardGate:
             return True
         card.waiting_since, suspended = time.monotonic(), slot.suspended_seconds
         try:
-            while card.is_asking and slot.gate in (Gate.OPEN, Gate.CLOSED):
-                if time.monotonic() - slot.heartbeat > SILENT_AGENT_S:
-                    break
+            while card.is_asking and self._is_heard and slot.gate != Gate.EVICTED:
                 time.sleep(_POLL_S)
         finally:
             # Time suspended meanwhile is already counted.
@@ -168,7 +177,7 @@ class CardGate:
             return
         if self._lock.acquire(blocking=False):
             try:
-                if self._spent < _SAMPLING_SHARE * worked:
+                if self._spent < _SAMPLING_SHARE * worked and not self._off:
                     self._empty_cache()
                 self._held = _count()
                 if not card.is_asking and card.allowance > self._held + _UNSEEN:

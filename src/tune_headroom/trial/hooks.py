@@ -59,6 +59,12 @@ def _hook_torch(gate: CardGate, torch: Any) -> str | None:
     hook = _TorchHook(gate, torch, _Malloc(entry.value or 0), last_error.value or 0)
     entry.value = ctypes.cast(hook.callback, ctypes.c_void_p).value
     sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(hook.after_step)
+
+    def capture_begin(original: Callable[..., None], _: object, args: Any, kwargs: Any) -> None:
+        gate.before_capture()
+        original(*args, **kwargs)
+
+    wrapt.wrap_function_wrapper(torch.cuda.CUDAGraph, "capture_begin", capture_begin)
     return None
 
 
@@ -105,7 +111,7 @@ class _TorchHook:
         tracer = self._set_tracer(None)
         try:
             if self._is_capturing():
-                self._gate.stand_down("it captures CUDA graphs, whose memory cannot be given back")
+                self._gate.before_capture()
             action(*arguments)
         finally:
             self._set_tracer(tracer)
@@ -122,7 +128,7 @@ def _hook_cupy(gate: CardGate, cupy: Any) -> str | None:
         def alloc_preprocess(self, mem_size: int, **_: object) -> None:
             """Called only for what the pool must take from the card."""
             if cupy.cuda.get_current_stream().is_capturing():
-                gate.stand_down("it captures CUDA graphs, whose memory cannot be given back")
+                gate.before_capture()
             if not gate.allocate(mem_size, lambda: True, counted=True):
                 raise cupy.cuda.memory.OutOfMemoryError(mem_size, pool.total_bytes() - mem_size)
 

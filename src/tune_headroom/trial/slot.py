@@ -53,6 +53,7 @@ class CardSlot(ctypes.Structure):
         ("usual", ctypes.c_int64),  # 0 until it has warmed up.
         ("peak", ctypes.c_int64),
         # Written by the agent.
+        ("attended", ctypes.c_int64),  # Its asks will be answered.
         ("answer", ctypes.c_int64),
         ("allowance", ctypes.c_int64),
         ("to_park", ctypes.c_int64),
