@@ -49,6 +49,9 @@ keeper = Gatekeeper(slot_path(sweep_directory(sweep, "n"), lease), gpus=0.1, car
 keeper.begin(lease, wait=True)
 import torch
 
+# Until a card has listed a process, the next trial waits for this.
+torch.zeros(1, device="cuda")
+
 def block(share):
     return torch.empty(int(share * total), dtype=torch.uint8, device="cuda")
 
@@ -86,7 +89,7 @@ class GuardedCard:
     def trial(self, *, guarded=True, **env):
         self._leases = lease = self._leases + 1
         trial = self._start_user(**env, **{WORKER_VARIABLE: f"{self._sweep}/{lease}"})
-        self.node.run(f"leases[{lease}] = Order({lease}, True, {{}}, remaining={lease})")
+        self.node.run(f"leases[{lease}] = Order({lease}, True, {{'n/host': 0}}, remaining={lease})")
         given = (self._sweep, lease, guarded, *self.node.value("total, reading.pools[1].card"))
         trial.run(f"sweep, lease, guarded, total, card = {given!r}\n{TRIAL}")
         return trial
