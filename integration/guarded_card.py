@@ -94,6 +94,9 @@ class GuardedCard:
         trial.run(f"sweep, lease, guarded, total, card = {given!r}\n{TRIAL}")
         return trial
 
+    def close(self):
+        self.node.run("lock.acquire(); rounds.platform.close()")
+
     def until(self, condition):
         deadline = time.monotonic() + 60
         while not self.node.value(condition):
@@ -105,7 +108,7 @@ class GuardedCard:
 def card(start_user):
     card = GuardedCard(start_user)
     yield card
-    card.node.run("lock.acquire(); rounds.platform.close()")
+    card.close()
 
 
 def test_an_allocation_waits_for_a_neighbour_where_it_would_have_failed(card):
