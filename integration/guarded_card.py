@@ -45,7 +45,8 @@ from tune_headroom.forkserver.folders import sweep_directory
 from tune_headroom.trial.gate import Gatekeeper
 from tune_headroom.trial.slot import slot_path
 
-keeper = Gatekeeper(slot_path(sweep_directory(sweep, "n"), lease), gpus=0.1, cards=[card], guard_card=guarded)
+path = slot_path(sweep_directory(sweep, "n"), lease)
+keeper = Gatekeeper(path, gpus=0.1, cards=[card], guard_card=guarded)
 keeper.begin(lease, wait=True)
 import torch
 

@@ -20,7 +20,7 @@ _WARM_UP_STEPS = 2
 """The first makes the optimizer's state, and either may search for cuDNN's algorithms."""
 _FIRST_SAMPLES = 3
 _KEPT_SAMPLES = 9
-_SAMPLING_SHARE = 0.002
+_SAMPLING_SHARE = 0.001
 """Of a trial's time. Emptying the cache waits for the card, and filling it again is slow."""
 _UNSEEN = 64 * MiB
 
@@ -131,20 +131,20 @@ class CardGate:
 
     def end_step(self) -> None:
         card = self._card
-        if not (card.hooked and self._applies):
+        if not card.hooked or self._off:
             return
         worked = self._slot.worked(time.monotonic())
         # The mean forgets one long pause, such as a validation, within a few steps.
         card.step_seconds += (worked - card.stepped_at - card.step_seconds) / 2
         card.stepped_at, card.steps = worked, card.steps + 1
         due = self._spent < _SAMPLING_SHARE * worked or len(self._samples) < _FIRST_SAMPLES
-        if self._sampling or due or card.to_park:
+        if (self._sampling or due or card.to_park) and self._applies:
             with self._lock:
                 needed = self._most_in_step
                 self._note_step(needed)
                 if due or card.to_park:
                     self._empty_cache()
-                    card.parked = self._held = self._most_in_step = _count()
+                    card.parked = self._most_in_step = self._held
                     self._sampling = True
                 if card.to_park and self._wait_for_answer():
                     self._ask(max(card.usual or needed, self._held), between_steps=True)
@@ -162,6 +162,7 @@ class CardGate:
     def _empty_cache(self) -> None:
         began = time.monotonic()
         frameworks.release_cache()
+        self._held = _count()
         self._spent += time.monotonic() - began
 
     def follow(self, use: frameworks.FrameworkUse) -> None:

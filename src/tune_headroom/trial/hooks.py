@@ -91,6 +91,9 @@ class _TorchHook:
 
         # An exception that left here would give PyTorch an arbitrary code.
         try:
+            # A capture that was begun from C++ shows only here.
+            if self._untraced(self._is_capturing):
+                self._gate.before_capture()
             self._untraced(self._gate.allocate, size, take)
         except Exception as error:
             self._gate.stand_down(f"its hook failed ({describe(error)})")
@@ -106,13 +109,11 @@ class _TorchHook:
             except Exception as error:
                 self._gate.stand_down(f"its hook failed ({describe(error)})")
 
-    def _untraced(self, action: Callable[..., object], *arguments: object) -> None:
+    def _untraced(self, action: Callable[..., object], *arguments: object) -> object:
         """Under `torch.compile`, Dynamo would set about compiling our own code."""
         tracer = self._set_tracer(None)
         try:
-            if self._is_capturing():
-                self._gate.before_capture()
-            action(*arguments)
+            return action(*arguments)
         finally:
             self._set_tracer(tracer)
 
