@@ -10,7 +10,7 @@ from tune_headroom.core.knowledge import Knowledge, Lesson
 from tune_headroom.core.pool import Pool
 from tune_headroom.core.readings import Kind
 from tune_headroom.core.state import Attempt, Forecast, Ticket
-from tune_headroom.estimate.growth import STAGES, Trace
+from tune_headroom.estimate.growth import STAGES
 from tune_headroom.units import MiB
 
 
@@ -51,14 +51,17 @@ def while_running(attempt: Attempt, pool: Pool, knowledge: Knowledge) -> Forecas
     kind, usable = pool.kind, pool.usable()
     remaining = knowledge.durations.remaining(attempt)
     held, trace = attempt.node.used_by(attempt.worker, pool), attempt.course.traces.get(kind)
-    prior = before_start(attempt.ticket, kind, usable, knowledge)
-    if knowledge.sizes[kind].fitted(attempt.ticket) is None or trace is None:
-        prior = attempt.forecasts.get(kind, prior)._replace(usual=0)
-    expected, upper, usual = prior.expected, prior.upper, 0
+    sizes, own = knowledge.sizes[kind], _project(attempt, kind, knowledge) if trace else None
+    if own and own.is_sure and sizes.growth.completed:
+        prior = Forecast(0, 0)
+    else:
+        prior = before_start(attempt.ticket, kind, usable, knowledge)
+        if sizes.fitted(attempt.ticket) is None or trace is None:
+            prior = attempt.forecasts.get(kind, prior)._replace(usual=0)
+    expected, upper, usual, parked_share = prior.expected, prior.upper, 0, sizes.parked_share
     if trace is not None:
-        expected, upper = _with_own_course(attempt, kind, trace, prior, usable, knowledge)
+        expected, upper = _with_own_course(attempt, kind, own, prior, usable, knowledge)
         usual = trace.usual if trace.is_steady else prior.usual and max(prior.usual, held)
-    parked_share = knowledge.sizes[kind].parked_share
     if kind == "gpu" and trace is not None and (card := attempt.course.card):
         usual = min(card.usual, trace.peak)
         held = min(held, usual if usual and card.stepping else trace.peak)
@@ -70,11 +73,15 @@ def while_running(attempt: Attempt, pool: Pool, knowledge: Knowledge) -> Forecas
 
 
 def _with_own_course(
-    attempt: Attempt, kind: Kind, trace: Trace, prior: Forecast, usable: int, knowledge: Knowledge
+    attempt: Attempt,
+    kind: Kind,
+    own: _Projection | None,
+    prior: Forecast,
+    usable: int,
+    knowledge: Knowledge,
 ) -> tuple[int, int]:
     policy, sizes = knowledge.policy, knowledge.sizes[kind]
-    guarded = sizes.pool_policy.guarded
-    own = _project(attempt, kind, knowledge)
+    guarded, trace = sizes.pool_policy.guarded, attempt.course.traces[kind]
     if own is not None and own.is_sure:
         expected, upper = own.expected if guarded else own.upper, own.upper
         expected = int(expected * (1 + policy.noise))
@@ -118,13 +125,14 @@ def _project(attempt: Attempt, kind: Kind, knowledge: Knowledge) -> _Projection 
         steady = trace.is_steady or (trace.trains_steadily and sizes.pool_policy.guarded)
         steady |= trace.has_levelled(knowledge.policy.settled_s)
         return _Projection(trace.peak, trace.peak, True) if steady and credible else None
-    share = growth.peak[_stage(attempt, kind) - 1] if _stage(attempt, kind) else 0.0
-    if not course.reports and not growth.is_late and share > 0.8 and trace.has_levelled(0.0):
-        peak = trace.scaled(1 / share)
+    if not course.reports:
+        stage = _stage(attempt, kind)
+        if growth.is_late or stage <= STAGES // 10 or not trace.has_levelled(0.0):
+            return None
+        peak = trace.scaled(1 / growth.peak[stage - 1])
         return _Projection(peak, peak, True)
     factors, scale = growth.after_reports(course.reports), trace.reported
-    surprising = not trace.steady_reports and trace.peak > 1.05 * scale(factors.high)
-    if surprising or not course.reports:
+    if not trace.steady_reports and trace.peak > 1.05 * scale(factors.high):
         return None
     typical, high = (max(scale(factor), trace.peak) for factor in (factors.typical, factors.high))
     return _Projection(typical, high, is_sure=factors.high <= 1.2 * factors.low)
@@ -158,7 +166,9 @@ def needed_now(attempt: Attempt, pool: Pool, knowledge: Knowledge) -> int:
 
 def needed_soon(attempt: Attempt, kind: Kind, knowledge: Knowledge) -> int:
     """The part of its upper peak that trials have reached by a little later in their runs."""
-    upper = attempt.forecasts[kind].upper if kind in attempt.forecasts else 0
+    if kind not in attempt.forecasts:
+        return 0
+    upper = attempt.forecasts[kind].upper
     share = knowledge.sizes[kind].growth.peak[min(_stage(attempt, kind) + 1, STAGES - 1)]
     return min(max(int(upper * share), attempt.course.peak(kind)), upper)
 

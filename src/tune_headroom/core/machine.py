@@ -1,5 +1,6 @@
 """The one writer of the ledger: events go in, and instructions come out."""
 
+import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Iterator
@@ -335,9 +336,8 @@ class Machine:
     def _plan(self, node: Node, largest: dict[Kind, int], now: float) -> Plan:
         """It changes nothing, so a round that fails leaves no trace."""
         ledger = self.ledger
-        suited = (
-            (t for t in ledger.queue if node.could_run(t.demand)) if node.busy_until <= now else ()
-        )
+        could_run = functools.cache(node.could_run)
+        suited = (t for t in ledger.queue if could_run(t.demand)) if node.busy_until <= now else ()
         queue = list(itertools.islice(suited, ledger.policy.read_ahead))
         if ledger.enforce and not (ledger.cautious or node.blind):
             demands = {ticket.demand for ticket in queue}

@@ -206,7 +206,8 @@ class Schedule:
             sizes = self._knowledge.sizes[kind]
             needed = kind == "host" or self._knowledge.card_count(ticket)
             if needed and (fitted := sizes.fitted(ticket)):
-                lent = sizes.growth.shares(parkable=sizes.parked_share < 1)[0] * sizes.usual_share
+                lent = sizes.growth.shares(parkable=sizes.parked_share < 1)[0]
+                lent *= 1 if sizes.growth.completed else sizes.usual_share
                 share = lent if sizes.pool_policy.guarded else 1.0
                 if fitted.median * share > room + credit and room < self._most_usable[kind] / 2:
                     return False

@@ -66,8 +66,10 @@ class Sizes:
         return self._fitted[ticket.trial]
 
     @property
-    def _basis(self) -> tuple[int, int, PoolPolicy]:
-        return self.estimator.version, self.growth.completed, self.pool_policy
+    def _basis(self) -> tuple[int, float]:
+        """The fit, and the risk that is taken with it."""
+        policy, late = self.pool_policy, not self.growth.completed or self.growth.is_late
+        return self.estimator.version, policy.late_risk if late else policy.risk
 
     def prepare(self, tickets: Sequence[Ticket]) -> None:
         """Predicts in one batch, which costs far less than one by one."""
@@ -75,8 +77,7 @@ class Sizes:
             self._fitted, self._fitted_for = {}, self._basis
         missing = [ticket for ticket in tickets if ticket.trial not in self._fitted]
         estimates = self.estimator.predict_many([t.trial for t in missing]) if missing else []
-        late = not self.growth.completed or self.growth.is_late
-        risk = self.pool_policy.late_risk if late else self.pool_policy.risk
+        _, risk = self._basis
         for ticket, estimate in zip(missing, estimates, strict=True):
             hint, fitted = ticket.hints.get(self.kind), None
             if hint is not None and not self.estimator.evidence:
@@ -104,6 +105,7 @@ class Sizes:
         if not (exact and was_exact and abs(value - last) <= self._policy.noise / 2 * last):
             self._observe(trial, value, exact)
         self._recent.append(value)
+        self._fitted.pop(trial, None)
 
     def _observe(self, trial: str, value: int, exact: bool) -> None:
         if value > 0:

@@ -179,7 +179,10 @@ def review(ledger: Ledger, node: Node) -> None:
             sizes.seen_rising |= bool(attempt.course.reports) and not trace.steady_reports
             value, exact = forecast.glimpse(attempt, kind, knowledge)
             sizes.glimpse(attempt.ticket.trial, value, exact=exact)
+    knowledge.prepare([attempt.ticket for attempt in running])
     for kind, sizes in knowledge.sizes.items():
+        if sizes.growth.completed:
+            continue
         traces = (attempt.course.traces.get(kind) for attempt in running)
         shares = [t.usual / t.peak for t in traces if t and t.peak and t.is_steady]
         sizes.usual_share = max(shares, default=sizes.usual_share)

@@ -163,6 +163,8 @@ class ToCome(NamedTuple):
 class GrowthModel:
     def __init__(self) -> None:
         self.completed = 0
+        self.is_late = False
+        """Much of the growth comes after the first tenth of a trial."""
         self.peak: Floats = np.ones(STAGES)
         """The share of its growth that a trial may have reached by the end of each stage."""
         self.usual: Floats = np.ones(STAGES)
@@ -184,16 +186,12 @@ class GrowthModel:
             rising = np.diff(self.peak, prepend=0) > 1 / STAGES / 2
             self.usual = np.minimum(np.where(rising, np.append(usual[1:], 1), usual), self.peak)
             self.usual = np.maximum(self.usual, np.minimum(usual, self.peak))
+            self.is_late = bool(self.peak[STAGES // 10] < 0.8)
             self._by_report.clear()
 
     def shares(self, *, parkable: bool) -> Floats:
         """Where others can be parked, a trial that needs more than most costs them only time."""
         return self._typical if parkable else self.usual
-
-    @property
-    def is_late(self) -> bool:
-        """Much of the growth comes after the first tenth of a trial."""
-        return bool(self.peak[STAGES // 10] < 0.8)
 
     def after_reports(self, reports: int) -> ToCome:
         # Four significant bits are as fine as the curves are, and bound the cache.
