@@ -170,6 +170,13 @@ def test_a_trial_is_sized_by_its_first_steps_and_not_by_its_warm_up(card):
     assert trial.value("keeper.slot.card.parked / total") < 0.05
 
 
+def test_a_context_counts_though_it_came_after_the_only_request(card):
+    trial = card.trial()
+    trial.run("train(0.01, 6); keeper.count_gpu()")
+    used = "reading.workers[1].used[reading.pools[1].id]"
+    card.until(f"reading.workers[1].card.usual > 0.95 * {used}")
+
+
 def test_compiled_code_is_compiled_as_without_the_guard(card):
     source = """
         graphs = []

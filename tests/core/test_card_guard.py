@@ -166,5 +166,12 @@ def test_sharing_stops_where_a_cards_total_no_longer_rises():
     assert found_by(lambda count: 1 if count == 1 else 0.7, [1, 3]) == 1
 
 
+def test_a_company_that_was_skipped_is_tried_if_it_could_do_as_much():
+    assert found_by(lambda count: min(count, 4), [1, 10]) == 4
+    assert found_by(lambda count: 0.7, [2, 8]) == 1
+    assert found_by(lambda count: count**0.6, [1, 10]) == 4
+    assert found_by(lambda count: count**0.6, [1, 10, 4]) is None
+
+
 def test_sharing_goes_on_while_it_pays_however_unevenly_steps_go():
     assert found_by(lambda count: count**0.6, range(1, 9), jitter=0.5) is None

@@ -53,7 +53,7 @@ class CardGuard:
         ]
         self.sharing.note(
             now,
-            {o.lease: u for o, u in guarded if u.usual and u.stepping and not u.waits},
+            {o.lease: u for o, u in guarded if u.stepping and not u.waits},
         )
         others = [o for o in occupants if o.started and not o.worker.card]
         unspent = sum(t.allowed - t.occupant.used for t in tenants)

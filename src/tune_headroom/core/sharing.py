@@ -45,14 +45,25 @@ class Sharing:
         tables = self._paces.values()
         firm = (n for paces in tables for n, (_, seconds) in paces.items() if seconds >= _FIRM_S)
         crowd = max(firm, default=0)
+        paces = self._paces_beside(crowd)
+        enough = (1 - self._loss) * max((n * pace for n, pace in paces.items()), default=0.0)
+        # Where the fewest that were seen did as much, one alone may do more.
+        fewest = min(paces, default=0)
+        pace = math.inf if fewest * paces.get(fewest, 0.0) >= enough else 0.0
+        for count in range(1, int(crowd / _CLEARLY_MORE) + 1):
+            # One that has not been seen is hoped to be as quick as the last, and so gets its try.
+            pace = paces.get(count, pace)
+            if count * pace >= enough > 0:
+                return count
+        return None
+
+    def _paces_beside(self, crowd: int) -> dict[int, float]:
+        """By company, how much quicker the same trials were than in a `crowd`."""
         sums: dict[int, list[float]] = defaultdict(lambda: [0.0, 0.0])
-        for paces in (paces for paces in tables if crowd in paces):
+        for paces in (paces for paces in self._paces.values() if crowd in paces):
             many, long = paces[crowd]
             for count, (steps, seconds) in paces.items():
                 if count <= crowd and (weight := min(steps, many)) >= _FEWEST_STEPS and seconds:
                     sums[count][0] += weight * steps / seconds * long / many
                     sums[count][1] += weight
-        totals = {count: count * paces / weight for count, (paces, weight) in sums.items()}
-        enough = (1 - self._loss) * max(totals.values(), default=0.0)
-        fewest = min((count for count, total in totals.items() if total >= enough), default=crowd)
-        return fewest if crowd and fewest * _CLEARLY_MORE <= crowd else None
+        return {count: total / weight for count, (total, weight) in sums.items()}

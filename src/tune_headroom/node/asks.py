@@ -40,10 +40,12 @@ class Asks:
         self._pool, self._card.attended = pool, pool is not None
 
     def hear(self, ask: int, used: int) -> None:
-        """It stands still while it asks, so the rest of what it holds is its context."""
-        self._heard = ask
-        if ask != self._card.answer:
-            self._card.context = max(used - self._card.holding, 0)
+        """What it holds beyond its allocator is its context. That is exact while it asks."""
+        card, self._heard = self._card, ask
+        if ask != card.answer:
+            card.context = max(used - card.holding, 0)
+        else:
+            card.context = max(card.context, used - card.most_held)
 
     def note_level(self, now: float, used: int) -> None:
         """For any framework: what it holds while it keeps its card at work, or else 0."""

@@ -31,7 +31,6 @@ class CardGate:
         self._card = slot.card
         self._pid = os.getpid()
         self._lock = threading.RLock()
-        self._most_ever = 0
         self._off, self._card.wanted = False, True
         self.begin()
 
@@ -44,6 +43,7 @@ class CardGate:
         self._sampling = False
         self._spent = 0.0
         self._held = self._most_in_step = self._most = 0
+        card.most_held = min(card.most_held, _count())
 
     def stand_down(self, why: str) -> None:
         self._card.obstacle = self._card.obstacle or why.encode()[:199]
@@ -81,7 +81,7 @@ class CardGate:
                 must_ask = again or card.is_asking or self._held + size > card.allowance
                 if must_ask and not self._make_room(size, pending, insist=again):
                     break
-                self._most_ever = max(self._most_ever, self._held + size)
+                card.most_held = max(card.most_held, self._held + size)
                 if (taken := take()) or not self._applies:
                     break
             self._held += size * taken
@@ -167,7 +167,7 @@ class CardGate:
 
     def follow(self, use: frameworks.FrameworkUse) -> None:
         """Takes in a count by the frameworks, made now and then."""
-        if use.held > self._most_ever + _UNSEEN:
+        if use.held > self._card.most_held + _UNSEEN:
             self.stand_down("it takes GPU memory past the allocators of PyTorch and CuPy")
         self._card.peak = max(self._card.peak, frameworks.without_cache(self._most, use))
 

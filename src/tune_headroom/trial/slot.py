@@ -52,6 +52,7 @@ class CardSlot(ctypes.Structure):
         ("parked", ctypes.c_int64),
         ("usual", ctypes.c_int64),  # 0 until it has warmed up.
         ("peak", ctypes.c_int64),
+        ("most_held", ctypes.c_int64),  # Cache and warm-up included. Raised before it allocates.
         # Written by the agent.
         ("attended", ctypes.c_int64),  # Its asks will be answered.
         ("answer", ctypes.c_int64),
