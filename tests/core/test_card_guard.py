@@ -150,7 +150,7 @@ def test_allowances_never_pass_the_card_and_someone_always_moves(seed):
 def found_by(total, companies, jitter=0.0):
     """`total` is a card's steps a second, by the number of trials on it."""
     sharing, rng, now = Sharing(Policy().sharing_loss), random.Random(0), 0.0
-    uses = [CardUse("c", 0)] * max(companies)
+    uses = [CardUse("c", 0, stepping=True)] * max(companies)
     for count in companies:
         for _ in range(20):
             now += count / total(count)

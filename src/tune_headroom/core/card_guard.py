@@ -51,10 +51,7 @@ class CardGuard:
             Tenant.follow(now, o, self._watches[o.lease], self._policy, seen_out=seen_out)
             for o, _ in guarded
         ]
-        self.sharing.note(
-            now,
-            {o.lease: u for o, u in guarded if u.stepping and not u.waits},
-        )
+        self.sharing.note(now, {occupant.lease: use for occupant, use in guarded})
         others = [o for o in occupants if o.started and not o.worker.card]
         unspent = sum(t.allowed - t.occupant.used for t in tenants)
         unspent += sum(max(o.order.needs.get(pool.id, 0) - o.used, 0) for o in others)

@@ -123,7 +123,7 @@ def _project(attempt: Attempt, kind: Kind, knowledge: Knowledge) -> _Projection 
         credible = trace.has_shape or not sizes.seen_rising
         # First steps say nothing of slow growth, which only a guard can make up for.
         steady = trace.is_steady or (trace.trains_steadily and sizes.pool_policy.guarded)
-        steady |= trace.has_levelled(knowledge.policy.settled_s)
+        steady |= trace.has_levelled(knowledge.policy.settled_s) and not sizes.seen_rising
         return _Projection(trace.peak, trace.peak, True) if steady and credible else None
     if not course.reports:
         stage = _stage(attempt, kind)

@@ -6,7 +6,9 @@ from collections.abc import Mapping
 
 from tune_headroom.core.readings import CardUse
 
-_KEPT_TRIALS = 32
+_KEPT_TRIALS = 64
+_KEPT_S = 600.0
+"""After a trial has left. Others may share better or worse, and finding out takes seconds."""
 _FEWEST_STEPS = 2
 _FIRM_S = 5.0
 """A crowd is judged only after so long, since others' start-ups slow it for a while."""
@@ -21,9 +23,12 @@ class Sharing:
         """By lease, and by how many were stepping: its steps, and their seconds."""
         self._marks: dict[int, tuple[CardUse, bool]] = {}
         """Each trial's last step, and whether it ended in the present company."""
+        self._seen_at: dict[int, float] = {}
         self._judged_at = -math.inf
 
-    def note(self, now: float, stepping: Mapping[int, CardUse]) -> None:
+    def note(self, now: float, uses: Mapping[int, CardUse]) -> None:
+        stepping = {lease: use for lease, use in uses.items() if use.stepping and not use.waits}
+        self._seen_at |= dict.fromkeys(uses, now)
         if stepping.keys() != self._marks.keys():
             self._marks = {lease: (use, False) for lease, use in stepping.items()}
         for lease, use in stepping.items():
@@ -37,7 +42,9 @@ class Sharing:
                 more = use.stepped_at - last.stepped_at
                 paces[len(stepping)] = (steps + use.steps - last.steps, seconds + more)
         if now - self._judged_at >= _FIRM_S / 5:
-            self._paces = dict(list(self._paces.items())[-_KEPT_TRIALS:])
+            latest = sorted(self._seen_at.items(), key=lambda item: item[1])[-_KEPT_TRIALS:]
+            self._seen_at = {lease: at for lease, at in latest if now - at < _KEPT_S}
+            self._paces = {n: paces for n, paces in self._paces.items() if n in self._seen_at}
             self._judged_at, self.most_trials = now, self._judge()
 
     def _judge(self) -> int | None:
