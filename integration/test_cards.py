@@ -160,7 +160,7 @@ def test_trials_that_ask_for_no_gpu_are_gated_by_the_first_card(lab, with_cards,
     options = {"num_samples": 8, "scheduler": MemoryAwareScheduler(), "reuse_actors": True}
     results = lab.fit(trainables.on_card, {"gib": 3}, **options)
     assert finished(results) == 8
-    assert capsys.readouterr().out.count("tune.with_resources(") == 1
+    assert capsys.readouterr().out.count("without asking for a GPU") == 1
 
 
 @pytest.mark.slow

@@ -39,6 +39,30 @@ def test_a_model_that_a_reused_actor_keeps_does_not_fail_the_next_trial(lab, wit
 
 
 @slow
+def test_a_class_that_drops_its_model_as_it_is_reset_keeps_its_actor(lab, with_cards):
+    class Model(tune.Trainable):
+        def setup(self, config):
+            from integration.fakegpu import cuda
+
+            trainables.log(config, "start", self.trial_id)
+            self.model = cuda.allocate(3 * GiB)
+
+        def step(self):
+            time.sleep(0.3)
+            return {"loss": 1, "done": self.iteration == 3}
+
+        def reset_config(self, config):
+            self.model.__exit__()
+            self.setup(config)
+            return True
+
+    with_cards([8])
+    options = {"num_samples": 5, "reuse_actors": True, "scheduler": MemoryAwareScheduler()}
+    assert finished(lab.fit(tune.with_resources(Model, {"gpu": 1}), {}, **options)) == 5
+    assert len({start["pid"] for start in lab.events("start")}) == 1
+
+
+@slow
 def test_children_that_train_on_under_a_reused_actor_cost_no_trial(cluster, lab):
     def train(config):
         trainables.log(config, "start")

@@ -47,8 +47,8 @@ def with_actor(config):
         def work(self, trial):
             work_on_card(config, trial)
 
-    outside_its_bundle = {"num_cpus": 0, "scheduling_strategy": "DEFAULT"}
-    helper = ray.remote(num_gpus=config["share"], **outside_its_bundle)(Helper).remote()
+    where = {} if config.get("in_bundle") else {"scheduling_strategy": "DEFAULT"}
+    helper = ray.remote(num_cpus=0, num_gpus=config["share"], **where)(Helper).remote()
     ray.get(helper.work.remote(tune.get_context().get_trial_id()))
     tune.report({"loss": 1})
 
@@ -89,6 +89,18 @@ def test_workers_with_a_part_of_a_card_do_not_overflow_it(lab, with_cards):
     print(cards.failures, "allocations failed")
     assert cards.failures <= 4
     assert min(cards.peak(0), cards.peak(1)) > 6 * GiB
+
+
+@slow
+def test_a_card_in_a_trials_second_bundle_is_chosen_by_its_room(lab, with_cards):
+    cards = with_cards([8, 8], foreign_pids=True)
+    bundles = tune.PlacementGroupFactory([{"CPU": 1}, {"GPU": 1}])
+    trainable = tune.with_resources(lambda config: with_actor(config), bundles)
+    space = {"gib": 5, "seconds": 1.5, "share": 1, "in_bundle": True}
+    with colleague(cards, 0, 6):
+        results = lab.fit(trainable, space, num_samples=2, scheduler=MemoryAwareScheduler())
+    assert (finished(results, 1), cards.failures) == (2, 0)
+    assert all(5 * GiB < result.metrics["headroom"]["gpu_peak"] for result in results)
 
 
 def on_cards(config):
