@@ -206,10 +206,10 @@ class CardTotal:
             blocks = [block for block in reversed(self._blocks) if block.maybe_outside]
         fall.taken = self._take(size, blocks)
         # Bytes that came and went while their supposed owners ran on may be an outsider's.
-        doubtful = sum(part + one.size for one, part in fall.taken.items() if one.maybe_outside)
-        if doubtful:
-            self.outside_peak.see(now, self.outside + doubtful, stands=lambda: not fall.explained)
-        fall.by_outsider = bool(doubtful) or (not blocks and outsider_could and not self._counted)
+        uncertain = sum(part + one.size for one, part in fall.taken.items() if one.maybe_outside)
+        if uncertain:
+            self.outside_peak.see(now, self.outside + uncertain, stands=lambda: not fall.explained)
+        fall.by_outsider = bool(uncertain) or (not blocks and outsider_could and not self._counted)
 
     def _release(self, now: float, size: int, leavers: set[Party]) -> dict[_Block, int]:
         for party in leavers:
