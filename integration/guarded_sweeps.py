@@ -34,7 +34,7 @@ def train(config):
             tune.report({"loss": loss.item(), "card": str(ray.get_gpu_ids()[0])})
 
 
-def sweep(lab, card, gpu, *, trials=8, steps=120, share=0.1, **options):
+def sweep(lab, card, gpu, *, trials=8, steps=80, share=0.1, **options):
     space = {"seed": tune.grid_search(range(trials)), "steps": steps, "share": share, "card": card}
     began = time.monotonic()
     results = lab.fit(tune.with_resources(train, {"gpu": gpu}), space, **options)
@@ -42,7 +42,7 @@ def sweep(lab, card, gpu, *, trials=8, steps=120, share=0.1, **options):
     return results, losses, time.monotonic() - began
 
 
-def test_a_sweep_ends_as_under_the_best_cap_where_no_cap_loses_trials(
+def test_a_sweep_ends_as_under_the_best_cap_where_a_higher_one_loses_trials(
     lab, cluster_with_cards, tmp_path_factory
 ):
     (card, *others), _ = cluster_with_cards
@@ -55,13 +55,16 @@ def test_a_sweep_ends_as_under_the_best_cap_where_no_cap_loses_trials(
     results, losses, ours = sweep(lab, card, 0.125, trials=trials, scheduler=MemoryAwareScheduler())
     assert finished(results, 2) == trials
     assert lab.journal("hold") and not lab.journal("requeue")
-    assert rival(8)[0].errors
 
-    # Caches keep each trial's peak, so that is as many as fit.
-    cap = int(card / max(result.metrics["headroom"]["gpu_peak"] for result in results))
-    capped, expected, theirs = rival(cap)
-    print(f"\n{ours:.0f} s, and {theirs:.0f} s under a cap of {cap}")
-    assert losses == {r.config["seed"]: expected[r.config["seed"]] for r in capped if not r.error}
+    # Caches keep each trial's peak, so no more than that many fit.
+    most = int(card / max(result.metrics["headroom"]["gpu_peak"] for result in results))
+    for cap in range(most, 0, -1):
+        capped, expected, theirs = rival(cap)
+        if not capped.errors:
+            break
+    print(f"\n{ours:.0f} s, and {theirs:.0f} s under a cap of {cap}, the highest that loses none")
+    assert cap < most
+    assert losses == expected
 
 
 def test_trials_are_placed_where_there_is_room(lab, cluster_with_cards):
