@@ -18,6 +18,8 @@ from benchmarks.workloads import WORKLOADS
 from integration.fakegpu.library import has_cuda_pytorch
 
 _RUNNABLE = [name for name, each in WORKLOADS.items() if has_cuda_pytorch() or not each.texts]
+_FOR_REAL_CARDS = [name for name, w in WORKLOADS.items() if w.texts and w.card_share * w.cpus <= 1]
+"""A step there waits out its time, which cannot saturate a card."""
 
 
 def _list_option(
@@ -53,6 +55,11 @@ def _list_option(
     multiple=True,
     help="Try these caps, and search no further.",
 )
+@click.option(
+    "--real-card",
+    is_flag=True,
+    help="Run PyTorch workloads on this machine's first card, filled up to the workload's room.",
+)
 @click.option("--report-only", is_flag=True, help="Run nothing: report on the --resume file.")
 def main(
     workloads: list[str],
@@ -62,6 +69,7 @@ def main(
     resume: Path | None,
     keep: Path | None,
     caps: tuple[int, ...],
+    real_card: bool,
     report_only: bool,
 ) -> None:
     """Race tune-headroom against its rivals on real Ray. Needs Linux and a quiet machine.
@@ -74,6 +82,8 @@ def main(
             f"{unfit[0]} needs a CUDA build of PyTorch: pip install -e '.[bench,torch-cuda]'",
             param_hint="--workloads",
         )
+    if real_card and (unfit := [name for name in workloads if name not in _FOR_REAL_CARDS]):
+        raise click.UsageError(f"--real-card runs {', '.join(_FOR_REAL_CARDS)}, not {unfit[0]}.")
     try:
         file = ResultsFile(resume or Path(f"benchmark-{datetime.now():%Y%m%d-%H%M%S}.jsonl"))
     except ValueError as error:
@@ -87,15 +97,14 @@ def main(
         for policy in policies
         if policy in policies_for(WORKLOADS[name])
     ]
-    failures = 0 if report_only else _fill(file, runs, keep, list(caps))
+    launcher = Launcher(keep, real_card=real_card)
+    failures = 0 if report_only else _fill(file, runs, launcher, list(caps))
     _report(file, sizes, seeds)
     if failures:
         raise click.ClickException(f"{failures} of {len(runs)} runs gave no result: see above.")
 
 
-def _fill(file: ResultsFile, runs: list[Run], keep: Path | None, caps: list[int]) -> int:
-    launcher = Launcher(keep)
-
+def _fill(file: ResultsFile, runs: list[Run], launcher: Launcher, caps: list[int]) -> int:
     def measure(run: Run, time_limit: float) -> Result:
         result = launcher.measure(run, time_limit)
         failed = result.failed_allocations

@@ -35,19 +35,21 @@ class LaunchError(Exception):
 
 
 class Launcher:
-    def __init__(self, keep: Path | None = None) -> None:
+    def __init__(self, keep: Path | None = None, *, real_card: bool = False) -> None:
         self._keep = keep
+        self._real_card = real_card
 
     def measure(self, run: Run, time_limit: float) -> Result:
         workload = WORKLOADS[run.workload]
         footprint = self._ray_footprint if workload.pool == "host" else None
-        order = {"run": asdict(run), "ray_footprint": footprint}
+        order = {"run": asdict(run), "ray_footprint": footprint, "real_card": self._real_card}
         provenance = _provenance()
         with _scratch() as scratch:
             folder = RunFolder(scratch / "run")
             folder.path.mkdir()
             publish(folder.order, order)
-            card = _card(workload, scratch) if workload.pool == "gpu" else None
+            stand_in = workload.pool == "gpu" and not self._real_card
+            card = _card(workload, scratch) if stand_in else None
             try:
                 _run_sweep(folder, scratch, card.env if card else {}, time_limit)
             finally:
@@ -156,11 +158,13 @@ def _kill_tree(root: psutil.Process) -> None:
 
 def _provenance() -> dict[str, str]:
     describe = ["git", "describe", "--always", "--dirty"]
-    commit = subprocess.run(describe, cwd=_REPOSITORY, capture_output=True, text=True).stdout
+    commit = ""
+    with suppress(FileNotFoundError):
+        commit = subprocess.run(describe, cwd=_REPOSITORY, capture_output=True, text=True).stdout
     return {
         "time": datetime.now(timezone.utc).isoformat(timespec="seconds"),
         "commit": commit.strip() or "unknown",
         "python": platform.python_version(),
         "cores": str(os.cpu_count()),
-        **{package: version(package) for package in ("ray", "optuna", "tune-headroom")},
+        **{package: version(package) for package in ("ray", "optuna")},
     }

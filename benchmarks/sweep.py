@@ -27,8 +27,9 @@ def sweep(folder: RunFolder) -> None:
     arguments = prepare_tuner(run, storage=folder.path, log=folder.trial_log)
 
     room = workload.room_mib * MiB
+    ballast = _fill_card_but_for(room) if order["real_card"] else None
     if workload.pool == "gpu":
-        start_ray(num_cpus=workload.cpus)
+        start_ray(num_cpus=workload.cpus, num_gpus=1)
     else:
         room = start_scarce_ray(
             room=room,
@@ -51,6 +52,17 @@ def sweep(folder: RunFolder) -> None:
         errors = [repr(error)[:300] for error in results.errors]
         outcome = {"ending": "completed", "error": errors[0] if errors else None}
     publish(folder.outcome, {**outcome, "seconds": seconds})
+    del ballast
+
+
+def _fill_card_but_for(room: int) -> object:
+    """What the driver holds is no part of a card's capacity, so trials meet a smaller card."""
+    import torch
+
+    free, _ = torch.cuda.mem_get_info()
+    if free < room:
+        raise SystemExit(f"This workload needs {room // MiB} MiB of a card, and has {free // MiB}.")
+    return torch.empty(free - room, dtype=torch.uint8, device="cuda")
 
 
 if __name__ == "__main__":

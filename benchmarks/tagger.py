@@ -1,6 +1,8 @@
-"""A transformer that tags tokens, and its ordinary training loop, for a stand-in card."""
+"""A transformer that tags tokens, and its ordinary training loop."""
 
+import os
 import random
+import time
 from typing import Any
 
 import torch
@@ -36,7 +38,10 @@ class Tagger(nn.Module):
             outputs["loss"] = nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
         # A whole step's time passes here, while its activations are alive.
         seconds = self._seconds_per_token * tokens.numel() / (1 if self.training else 3)
-        cuda.work(seconds, self._share)
+        if "FAKEGPU_DIR" in os.environ:
+            cuda.work(seconds, self._share)
+        else:
+            time.sleep(seconds)
         self._progress.worked(seconds)
         return outputs
 
