@@ -11,6 +11,7 @@ from ray.tune import JupyterNotebookReporter, registry
 from ray.tune.experiment import Trial
 from ray.tune.search import BasicVariantGenerator, ConcurrencyLimiter
 from ray.tune.search.sample import Categorical
+from ray.tune.trainable import FunctionTrainable
 
 from tune_headroom._ray import libraries
 from tune_headroom._ray.request import Request
@@ -88,6 +89,11 @@ class Experiment:
         """The user's own object where there is one, since Tune's is unpickled as a full copy."""
         given = argument_of_run("run_or_experiment")
         return given if callable(given) else next(iter(self._trials().values())).get_trainable_cls()
+
+    @property
+    def has_class_trainable(self) -> bool:
+        given = self.trainable()
+        return isinstance(given, type) and not issubclass(given, FunctionTrainable)
 
     def space_values(self) -> dict[str, Any]:
         """Tune has swapped the objects in `param_space` for placeholders by now."""

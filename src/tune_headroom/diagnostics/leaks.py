@@ -35,3 +35,15 @@ def _steady_rise(trace: Trace, least: int) -> int:
     spans = zip(points, itertools.islice(points, 2, None), strict=False)
     steady = all((b[1] - a[1]) / (b[0] - a[0]) >= 0.5 * rate for a, b in spans)
     return int(rate) if steady else 0
+
+
+def on_kept(*, is_class: bool) -> str:
+    if is_class:
+        return (
+            "Nothing needs doing if reset_config frees what the last trial held. Otherwise free it "
+            "there, or drop reuse_actors."
+        )
+    return (
+        "Something in the trainable outlives its trial, such as a global model, a cache or a child "
+        "process. Free it as the trial ends, or drop reuse_actors."
+    )

@@ -23,7 +23,7 @@ from tune_headroom.diagnostics.caps import on_caps
 from tune_headroom.diagnostics.choices import on_choices
 from tune_headroom.diagnostics.driver_size import Driver
 from tune_headroom.diagnostics.faults import Faults
-from tune_headroom.diagnostics.leaks import on_leak
+from tune_headroom.diagnostics.leaks import on_kept, on_leak
 from tune_headroom.diagnostics.narrator import Narrator, count
 from tune_headroom.diagnostics.outside import Growth, LeftGroups
 from tune_headroom.diagnostics.stalls import Stalls
@@ -263,12 +263,9 @@ class Watch:
 
     def decision(self, decision: Decision) -> None:
         if decision.action == "leak":
-            self._narrator.once(
-                "leak",
-                f"retired the actor of {self._name(decision.trial)}: {decision.reason}. Something "
-                "in the trainable outlives its trial, such as a global model, a cache or a child "
-                "process. Free it as the trial ends, or drop reuse_actors.",
-            )
+            is_class = self._experiment.has_class_trainable
+            retired = f"retired the actor of {self._name(decision.trial)}: {decision.reason}"
+            self._narrator.once("leak", f"{retired}. {on_kept(is_class=is_class)}")
 
     def ended(self, attempt: Attempt, *, complete: bool) -> None:
         self._groups.ended(attempt, self._name(attempt.ticket.trial), time.time())

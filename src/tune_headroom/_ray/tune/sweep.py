@@ -13,7 +13,6 @@ from importlib import import_module
 from typing import Any, Protocol
 
 from ray.tune.experiment import Trial
-from ray.tune.trainable import FunctionTrainable
 
 from tune_headroom import journal
 from tune_headroom._ray import failures, support
@@ -289,8 +288,7 @@ class Sweep:
         saves = self.ledger.tickets[trial].iteration > 0
         self.runtime.handle(events.TookUp(trial, kept))
         if repeated and not kept and not savable:
-            given = self._experiment.trainable()
-            is_class = isinstance(given, type) and not issubclass(given, FunctionTrainable)
+            is_class = self._experiment.has_class_trainable
             saves = saves or any(other.has_checkpoint() for other in self._trials())
             self.narrator.started_over(trial, repeated, is_class=is_class, saves=saves)
 
