@@ -48,6 +48,7 @@ def test_fractional_trials_of_mixed_sizes_all_finish(lab, with_cards, reuse, swi
     assert all(0.35 * GiB < r.metrics["headroom"]["gpu_peak"] for r in results if not switches)
 
 
+@pytest.mark.slow
 def test_stock_tune_loses_some_of_them(lab, with_cards):
     with_cards([8])
     errors = user_b(lab, ConcurrencyLimiter, reuse_actors=True).errors[:1]
@@ -118,7 +119,8 @@ def test_a_full_card_is_waited_for_and_its_holder_named(lab, with_cards, capsys)
     assert not cards.failures
 
 
-@pytest.mark.parametrize(("size", "fitting"), [pytest.param(8, 2, marks=pytest.mark.slow), (24, 7)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("size", "fitting"), [(8, 2), (24, 7)])
 def test_the_same_script_fills_a_small_card_and_a_large_one(lab, with_cards, size, fitting):
     with_cards([size], env={"TF_FORCE_GPU_ALLOW_GROWTH": "false"})
     options = {"num_samples": 2 * fitting + 1, "reuse_actors": True}

@@ -203,6 +203,7 @@ def test_a_request_that_no_node_can_meet_raises(lab, cluster):
     assert not lab.events("start")
 
 
+@pytest.mark.slow
 def test_the_task_that_holds_the_gpu_is_named_and_the_sweep_restores(lab, clusters):
     clusters.start(num_gpus=1)
     trainable = tune.with_resources(lambda config: {"loss": 1}, {"cpu": 1, "gpu": 1})

@@ -90,6 +90,7 @@ def test_limiter_alone_finishes_a_crowded_sweep(lab, clusters):
     assert 3 <= lab.most_at_once < 8
 
 
+@pytest.mark.slow
 def test_loaders_that_outlive_their_trials_stay_charged(lab, clusters):
     results = lingering_loaders(
         lab,

@@ -82,6 +82,7 @@ def test_a_trial_that_runs_unguarded_says_so(lab, cluster, monkeypatch):
     assert said(lab, "FileNotFoundError") == 1
 
 
+@pytest.mark.slow
 def test_a_sweep_stuck_behind_a_running_trial_times_out_even_after_a_fault(
     lab, cluster, monkeypatch
 ):
@@ -93,6 +94,7 @@ def test_a_sweep_stuck_behind_a_running_trial_times_out_even_after_a_fault(
     assert said(lab, "RuntimeError: planted") == 1
 
 
+@pytest.mark.slow
 def test_a_hung_gpu_driver_does_not_stop_the_hosts_guard(lab, with_cards):
     cards = with_cards([8])
     hang = cards.directory / "hung"
