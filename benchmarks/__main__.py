@@ -77,7 +77,8 @@ def main(
     Results go to a JSON Lines file, and the plot beside it. The tables cover every policy that
     the file holds for the chosen workloads and seeds.
     """
-    if not report_only and (unfit := [name for name in workloads if name not in _RUNNABLE]):
+    unfit = [name for name in workloads if name not in _RUNNABLE]
+    if unfit and not (report_only or real_card):
         raise click.BadParameter(
             f"{unfit[0]} needs a CUDA build of PyTorch: pip install -e '.[bench,torch-cuda]'",
             param_hint="--workloads",

@@ -95,11 +95,14 @@ class Watch:
             assert shares.certain == truth.keys(), view
 
 
-def test_the_probe_agrees_with_cuda_and_leaves_it_unstarted(first_card):
+def test_the_probe_agrees_with_cuda_and_leaves_it_unstarted(first_card, start_user):
     probe = CardProbe(os.environ)
     assert probe.read()[0].uuid == first_card.uuid
     assert probe.faults() == []
-    assert "/dev/nvidia" not in Path("/proc/self/maps").read_text()
+    # This process has loaded frameworks for other checks.
+    reader = start_user()
+    reader.run("from tune_headroom.probes.nvml import read_cards; assert read_cards()")
+    assert "/dev/nvidia" not in Path(f"/proc/{reader.pid}/maps").read_text()
     if first_card.uuid.startswith("GPU-"):
         assert probe.resolve(None) == ask_cuda_order(os.environ)
 

@@ -1,4 +1,4 @@
-import time
+import statistics
 
 import pytest
 
@@ -27,19 +27,20 @@ def test_a_card_that_one_trial_saturates_is_not_shared_among_many(lab, cluster_w
         import torch
 
         weight = torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16, requires_grad=True)
-        optimizer, began = torch.optim.SGD([weight], 1e-6), time.monotonic()
+        optimizer = torch.optim.SGD([weight], 1e-6)
         for _ in range(config["steps"]):
             loss = (weight @ weight @ weight).float().mean()
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
             last = loss.item()
-        tune.report({"loss": last, "seconds": time.monotonic() - began})
+        tune.report({"loss": last})
 
     space = {"seed": tune.grid_search(range(12)), "steps": 250}
     trainable = tune.with_resources(multiply, {"gpu": 0.125})
     results = lab.fit(trainable, space, scheduler=MemoryAwareScheduler())
-    seconds = [round(result.metrics["seconds"], 1) for result in results]
-    print(f"\nEach trial's seconds: {seconds}")
+    seconds = [round(result.metrics["time_total_s"], 1) for result in results]
+    print(f"\nEach trial's working seconds: {seconds}")
     assert any("gets no more done" in wait["reason"] for wait in lab.journal("wait"))
-    assert seconds[-1] < max(seconds) / 2
+    # Eight at once would each take eight times as long.
+    assert statistics.median(seconds) < 3 * min(seconds)

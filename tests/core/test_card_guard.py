@@ -147,7 +147,7 @@ def test_allowances_never_pass_the_card_and_someone_always_moves(seed):
     assert card.allowed or card.remedies or not all(t.worker.card.asked for t in trials)
 
 
-def found_by(total, companies, jitter=0.0):
+def shared_among(total, companies, jitter=0.0):
     """`total` is a card's steps a second, by the number of trials on it."""
     sharing, rng, now = Sharing(Policy().sharing_loss), random.Random(0), 0.0
     uses = [CardUse("c", 0, stepping=True)] * max(companies)
@@ -158,7 +158,11 @@ def found_by(total, companies, jitter=0.0):
                 seconds = count / total(count) * rng.uniform(1 - jitter, 1 + jitter)
                 uses[n] = use._replace(steps=use.steps + 1, stepped_at=use.stepped_at + seconds)
             sharing.note(now, dict(enumerate(uses[:count])))
-    return sharing.most_trials
+    return sharing
+
+
+def found_by(*arguments, **options):
+    return shared_among(*arguments, **options).most_trials
 
 
 def test_sharing_stops_where_a_cards_total_no_longer_rises():
@@ -175,3 +179,21 @@ def test_a_company_that_was_skipped_is_tried_if_it_could_do_as_much():
 
 def test_sharing_goes_on_while_it_pays_however_unevenly_steps_go():
     assert found_by(lambda count: count**0.6, range(1, 9), jitter=0.5) is None
+
+
+def test_a_company_that_is_only_being_tried_is_not_given_out_as_advice():
+    assert shared_among(lambda count: count**0.6, [1, 10]).useful is None
+    assert shared_among(lambda count: min(count, 4), [1, 10, 4]).useful == 4
+
+
+def test_one_trial_is_not_taken_for_a_quick_crowd_while_the_others_have_just_parked():
+    sharing, now, uses = Sharing(Policy().sharing_loss), 0.0, [CardUse("c", 0, stepping=True)] * 8
+    for working, seconds in ((8, 8), (1, 6)):
+        for _ in range(int(seconds / 0.01 / working)):
+            now += 0.01 * working
+            for n, use in enumerate(uses):
+                step = {"steps": use.steps + 1, "stepped_at": use.stepped_at + 0.01 * working}
+                parks = {"asked": 1, "between_steps": True, "waits": now > 8.5}
+                uses[n] = use._replace(**(step if n < working else parks))
+            sharing.note(now, dict(enumerate(uses)))
+    assert sharing.useful == 1

@@ -90,3 +90,23 @@ def test_observing_tells_when_the_limit_was_passed_and_what_enforcing_would_have
 
 def test_a_sweep_in_which_nothing_ran_has_one_line():
     assert summarise(Script().history()) == ["0 trials in 0 s."]
+
+
+def on_a_card(size, useful=None):
+    """Eight trials share it for 80 s."""
+    script = Script()
+    script.add_pool("n1/card", "gpu", "GPU 0")
+    for trial in "abcdefgh":
+        script.run(trial, 0, 80, MiB, gpu=size)
+    script.sample(1, dict.fromkeys("abcdefgh", MiB), pool="n1/card")
+    script.records[-1]["useful"] = useful
+    script.add(80, "summary")
+    return summarise(script.history())[3]
+
+
+def test_trials_that_only_took_turns_on_a_card_are_not_timed_as_if_each_had_had_it_alone():
+    assert "would take about 82 s" in on_a_card(MiB, useful=1)
+
+
+def test_a_cap_on_a_card_is_not_called_safe_outright():
+    assert "cap of 2 would have been safe but for GPU caches" in on_a_card(3 * GiB)

@@ -45,7 +45,9 @@ class PoolReading:
     solo_start: bool = False
     """Whose bytes are whose can only be told if trials start one at a time."""
     most_trials: int | None = None
-    """More than this on the card have been found to gain nothing."""
+    """No more are to step on the card at once."""
+    useful: int | None = None
+    """More than this have proved to gain nothing."""
 
     def capped(self, count: int) -> int:
         return count if self.cap is None else min(count, self.cap)

@@ -15,9 +15,16 @@ _FIRM_S = 5.0
 _CLEARLY_MORE = 1.5
 
 
+def _is_at_work(use: CardUse) -> bool:
+    """One that has parked leaves the card to the others at once, long before it counts as held."""
+    return use.stepping and not (use.waits or (use.asked and use.between_steps))
+
+
 class Sharing:
     def __init__(self, tolerated_loss: float) -> None:
         self.most_trials: int | None = None
+        self.useful: int | None = None
+        """The same once it has been borne out, and is no longer just being tried."""
         self._loss = tolerated_loss
         self._paces: dict[int, dict[int, tuple[int, float]]] = {}
         """By lease, and by how many were stepping: its steps, and their seconds."""
@@ -27,7 +34,7 @@ class Sharing:
         self._judged_at = -math.inf
 
     def note(self, now: float, uses: Mapping[int, CardUse]) -> None:
-        stepping = {lease: use for lease, use in uses.items() if use.stepping and not use.waits}
+        stepping = {lease: use for lease, use in uses.items() if _is_at_work(use)}
         self._seen_at |= dict.fromkeys(uses, now)
         if stepping.keys() != self._marks.keys():
             self._marks = {lease: (use, False) for lease, use in stepping.items()}
@@ -45,15 +52,24 @@ class Sharing:
             latest = sorted(self._seen_at.items(), key=lambda item: item[1])[-_KEPT_TRIALS:]
             self._seen_at = {lease: at for lease, at in latest if now - at < _KEPT_S}
             self._paces = {n: paces for n, paces in self._paces.items() if n in self._seen_at}
-            self._judged_at, self.most_trials = now, self._judge()
+            firm = self._firm_companies()
+            self._judged_at, self.most_trials = now, self._judge(firm)
+            self.useful = self.most_trials if self.most_trials in firm else None
 
-    def _judge(self) -> int | None:
+    def _firm_companies(self) -> set[int]:
+        seconds: dict[int, float] = defaultdict(float)
+        for paces in self._paces.values():
+            for count, (_, spent) in paces.items():
+                seconds[count] += spent / count
+        return {count for count, spent in seconds.items() if spent >= _FIRM_S}
+
+    def _judge(self, firm: set[int]) -> int | None:
         """The smallest company that does about as much as the best, if a larger one was tried."""
-        tables = self._paces.values()
-        firm = (n for paces in tables for n, (_, seconds) in paces.items() if seconds >= _FIRM_S)
         crowd = max(firm, default=0)
         paces = self._paces_beside(crowd)
-        enough = (1 - self._loss) * max((n * pace for n, pace in paces.items()), default=0.0)
+        # The best of many brief looks would be the luckiest.
+        totals = (n * pace for n, pace in paces.items() if n in firm)
+        enough = (1 - self._loss) * max(totals, default=0.0)
         # Where the fewest that were seen did as much, one alone may do more.
         fewest = min(paces, default=0)
         pace = math.inf if fewest * paces.get(fewest, 0.0) >= enough else 0.0

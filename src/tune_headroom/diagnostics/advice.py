@@ -29,7 +29,7 @@ def _fraction_is_the_cap(ledger: Ledger, node: Node) -> str | None:
     card = max(node.cards.values(), key=lambda card: card.usable())
     allowed, fitting = int(1 / demand.gpus + 1e-6), card.usable() // typical
     others = (node.resources[name] / n for name, n in demand.resources if n and name != "GPU")
-    bounds = [n / len(node.cards) for n in others] + [card.reading.most_trials or fitting]
+    bounds = [n / len(node.cards) for n in others] + [card.reading.useful or fitting]
     advised = sharing.worth_trying(allowed, fitting, *bounds)
     if advised < 1.5 * allowed or advised <= allowed + (allowed > 1):
         return None

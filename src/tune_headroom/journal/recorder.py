@@ -104,7 +104,7 @@ class Recorder:
                 peak=self._peaks.pop(pool.id),
                 trials=used,
                 shared=shared,
-                useful=reading.most_trials,
+                useful=reading.useful,
                 overhead=max(reading.limit - reading.free - reading.ours - others, 0),
                 outsiders=[[holder.name, holder.pid, holder.used] for holder in pool.neighbours],
             )

@@ -200,13 +200,17 @@ class Monitor:
         """Adds what has happened since the last report."""
         least, self._least = self._least, {}
         events, self._events = tuple(self._events), []
-        most = {card: guard.sharing.most_trials for card, guard in self._card_guards.items()}
         lows = (least.get(pool.id, (pool.room, pool.headroom)) for pool in latest.pools)
         pools = tuple(
-            replace(pool, least_room=room, least_headroom=headroom, most_trials=most.get(pool.id))
+            replace(self._with_sharing(pool), least_room=room, least_headroom=headroom)
             for pool, (room, headroom) in zip(latest.pools, lows, strict=True)
         )
         return replace(latest, pools=pools, events=events)
+
+    def _with_sharing(self, pool: PoolReading) -> PoolReading:
+        if (guard := self._card_guards.get(pool.id)) is None:
+            return pool
+        return replace(pool, most_trials=guard.sharing.most_trials, useful=guard.sharing.useful)
 
     def forget_order(self) -> None:
         """For when every held trial has been let go behind the guard's back."""

@@ -80,13 +80,18 @@ def safe_cap(history: History) -> int:
 def seconds_under(history: History, cap: int) -> float:
     trials, cores = that_ran(history), history.cores
     imports = min((a.cpu_start for t in trials for a in t.attempts if a.cpu_start), default=0.0)
-    if useful := [p.useful or cap for p in history.latest_pools if p.kind == "gpu"]:
-        cap = min(cap, sum(useful))  # Any more only take turns.
+    works = list(map(work_of, trials))
+    cards = [pool for pool in history.latest_pools if pool.kind == "gpu"]
+    if any(card.useful for card in cards):
+        # Any more only take turns, and the recorded ones did so.
+        useful = sum(card.useful or cap for card in cards)
+        share, cap = _share_of_own_turns(history, useful), min(cap, useful)
+        works = [Work(w.waiting * share, w.computing * share, w.threads) for w in works]
     jobs = [
         job._replace(waiting=job.waiting + _RESET_S)
         if history.reuse and place >= cap
         else job._replace(waiting=job.waiting + _LAUNCH_S, computing=job.computing + imports)
-        for place, job in enumerate(map(work_of, trials))
+        for place, job in enumerate(works)
     ]
     waiting, computing = sum(job.waiting for job in jobs), sum(job.computing for job in jobs)
     threads, slowdown = statistics.fmean(job.threads for job in jobs), 1.0
@@ -94,6 +99,22 @@ def seconds_under(history: History, cap: int) -> float:
         wanting = computing * slowdown / max(computing * slowdown + waiting, 1e-9)
         slowdown = max(threads * (1 + (cap - 1) * wanting) / cores, 1)
     return max(ends_in_order([(job.waiting + job.computing * slowdown, 0) for job in jobs], cap))
+
+
+def at_work(history: History) -> list[tuple[float, int]]:
+    """For how many seconds so many trials ran, period by period."""
+    spans = (span for trial in history.trials.values() for span in trial.timeline(history.last))
+    running = (span for span in spans if span.state == "running")
+    changes = sorted(change for span in running for change in ((span.start, 1), (span.end, -1)))
+    counts = itertools.accumulate(step for _, step in changes)
+    lengths = (end - start for (start, _), (end, _) in itertools.pairwise(changes))
+    return list(zip(lengths, counts, strict=False))
+
+
+def _share_of_own_turns(history: History, useful: int) -> float:
+    periods = at_work(history)
+    own = sum(seconds * min(count, useful) for seconds, count in periods)
+    return own / max(sum(seconds * count for seconds, count in periods), 1e-9)
 
 
 def ends_in_order(jobs: Sequence[tuple[float, int]], cap: int, room: float = inf) -> list[float]:

@@ -38,11 +38,9 @@ def _outcomes(history: History) -> str:
 
 
 def _concurrency(history: History) -> str:
-    spans = [s for t in history.trials.values() for s in t.timeline(history.last)]
-    running = [span for span in spans if span.state == "running"]
-    changes = sorted(change for span in running for change in ((span.start, 1), (span.end, -1)))
-    most = max(itertools.accumulate(step for _, step in changes), default=0)
-    mean = sum(span.end - span.start for span in running) / max(history.seconds, 1e-3)
+    periods = replay.at_work(history)
+    most = max((trials for _, trials in periods), default=0)
+    mean = sum(itertools.starmap(operator.mul, periods)) / max(history.seconds, 1e-3)
     return f"{mean:.1f} ran at once on average, and {max(most, 1)} at most."
 
 
@@ -112,7 +110,8 @@ def _under_a_cap(history: History) -> str:
     cap, trials = replay.safe_cap(history), replay.that_ran(history)
     seconds = replay.seconds_under(history, cap)
     # Fewer trials on a card may each run faster, by an amount that is not recorded.
-    on_cards = sum(pool.most_at_once for pool in history.pools if pool.kind == "gpu")
+    cards = [pool for pool in history.pools if pool.kind == "gpu" and pool.most_at_once]
+    on_cards = sum(card.most_at_once for card in cards if not card.useful)
     about = "at most about" if cap < on_cards else "about"
     took = f"{about} {format_seconds(seconds)}"
     if any(trial.refused_at for trial in history.trials.values()):
@@ -121,4 +120,6 @@ def _under_a_cap(history: History) -> str:
         took += f", {seconds / max(history.seconds, 1e-3):.1f} times as long"
     if cap >= min(len(trials), replay.all_slots(history)):
         return f"Estimate: no cap was needed, and stock Tune would take {took}."
-    return f"Estimate: a fixed cap of {cap} would have been safe, and would take {took}."
+    # Stock trials keep their allocators' caches, which are no part of the recorded sizes.
+    safe = "safe but for GPU caches" if cards and cap > len(cards) else "safe"
+    return f"Estimate: a fixed cap of {cap} would have been {safe}, and would take {took}."
