@@ -93,7 +93,7 @@ def _target_rows(
         "",
     )
     yield "kills, worst seed", f"{kills:g}", "", _verdict("0", not kills)
-    if workload.texts:
+    if workload.texts and _if_known(cells[policy], "failed_allocations"):
         failed = cells[policy].worst("failed_allocations")
         yield "failed allocations, worst seed", f"{failed:g}", "", _verdict("0", not failed)
 

@@ -10,6 +10,8 @@ from tune_headroom.report import next_time, replay
 from tune_headroom.units import count, format_apart, format_seconds
 
 _ORDER = ("complete", "stopped early", "error", "too large", "crowded out", "not run")
+_BRIEF_S = 0.1
+"""A trial on a card spends so long just asking, with all the room that it wants."""
 
 
 def summarise(history: History) -> list[str]:
@@ -68,7 +70,7 @@ def _costs(history: History) -> str:
     def amount(seconds: float) -> str:
         return f"{format_seconds(seconds)} ({seconds / worked:.1%})"
 
-    held = [seconds for trial in trials if (seconds := trial.held(history.last)) > 0]
+    held = [seconds for trial in trials if (seconds := trial.held(history.last)) >= _BRIEF_S]
     holds = f"{len(held)} held for {amount(sum(held))} in all" if held else "none was held"
     repeats = "no work was repeated"
     if again := sum(trial.reruns > 0 for trial in trials):
