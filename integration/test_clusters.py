@@ -92,6 +92,27 @@ def test_a_node_is_lost_and_another_joins(lab, nodes, near_its_limit):
 
 
 @slow
+def test_trials_that_select_a_label_run_there_also_on_a_node_that_joins(lab, nodes):
+    nodes.add(cpus=2)
+    wanted = [nodes.add(cpus=1, labels={"pool": "big"})]
+
+    def add_another():
+        if lab.events("step") and not wanted[1:]:
+            wanted.append(nodes.add(cpus=1, labels={"pool": "big"}))
+
+    request = tune.PlacementGroupFactory([{"CPU": 1}], bundle_label_selector=[{"pool": "big"}])
+    results = lab.fit(
+        tune.with_resources(lambda config: trainables.steady(config), request),
+        {"mib": 10, "seconds": 1},
+        num_samples=4,
+        scheduler=MemoryAwareScheduler(config={"wait_timeout": 30}),
+        run={"callbacks": [BetweenSteps(add_another)]},
+    )
+    assert finished(results) == 4
+    assert nodes_of(lab, results) == {node.node_id for node in wanted}
+
+
+@slow
 def test_bundles_on_other_nodes_are_admitted_by_their_memory(lab, nodes):
     """CPUs would allow four at once. Each node has memory for one trial's second bundle."""
     nodes.add(resources={"front": 4})

@@ -249,7 +249,7 @@ def test_a_driver_that_leaves_no_room_ends_the_sweep_restorably(lab, clusters, m
     space = {"mib": tune.grid_search([10, 0.6 * room - 110]), "steps": 20, "seconds": 0.1}
     with pytest.raises(StalledError, match=r"driver leaves trials only.*callback Hoarder"):
         fit(lab, space=space, max_concurrent_trials=1, run={"callbacks": [hoarder], "verbose": 1})
-    heartbeat = r"Logical resource usage: .*\nWaiting for memory: steady_\w+: it needs"
+    heartbeat = r"Logical resource usage: .*\nWaiting for memory: steady_\w+: it (needs|may need) "
     assert re.search(heartbeat, capsys.readouterr().out)
     assert "callback Hoarder -> .history" in notes(lab, "driver")[0]
     assert not lab.journal("too_large")

@@ -58,6 +58,7 @@ def test_a_class_that_drops_its_model_as_it_is_reset_keeps_its_actor(lab, with_c
 
     with_cards([8])
     options = {"num_samples": 5, "reuse_actors": True, "scheduler": MemoryAwareScheduler()}
+    options["run"] = {"checkpoint_config": tune.CheckpointConfig(checkpoint_at_end=False)}
     assert finished(lab.fit(tune.with_resources(Model, {"gpu": 1}), {}, **options)) == 5
     assert len({start["pid"] for start in lab.events("start")}) == 1
 

@@ -9,8 +9,6 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-int nvmlInit(void);
-
 static int started_by, uvm_file, visible_count, has_context[MAX_CARDS];
 static device visible[MAX_CARDS];
 
@@ -62,7 +60,7 @@ static void start(void) {
 /* As with a real driver, the fork of a process that has started CUDA cannot use it. */
 int cuInit(unsigned flags) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    if (!started_by && (nvmlInit() || on("cuda_broken"))) return NOT_STARTED;
+    if (!started_by && (!on("ledger") || on("cuda_broken"))) return NOT_STARTED;
     pthread_once(&once, start);
     return started_by != getpid() ? NOT_STARTED : visible_count ? 0 : NO_DEVICE;
 }

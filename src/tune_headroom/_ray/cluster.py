@@ -50,7 +50,8 @@ def autoscaler_reads_labels() -> bool:
     """Version 1 does not."""
     from ray.autoscaler.v2.utils import is_autoscaler_v2
 
-    return bool(is_autoscaler_v2())
+    # Ray's cached answer may be of a cluster that this process was connected to before.
+    return bool(is_autoscaler_v2(fetch_from_server=True))
 
 
 def run_on(node: str, function: Callable[..., Any], *args: Any) -> Any:

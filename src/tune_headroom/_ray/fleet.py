@@ -80,7 +80,14 @@ class Fleet:
         """Gives the nodes that have gone."""
         if now - self._listed_at < _LIST_NODES_EVERY_S:
             return []
-        self._listed_at = now
+        self._listed_at, alive = now, self._post_to_new_nodes()
+        gone = [node_id for node_id in self.posts if node_id not in alive]
+        for node_id in gone:
+            del self.posts[node_id]
+        return gone
+
+    def _post_to_new_nodes(self) -> set[str]:
+        """Gives all that are alive."""
         alive = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
         for node_id, node in alive.items():
             resources = node["Resources"]
@@ -88,10 +95,7 @@ class Fleet:
             if useful and node_id not in self.posts:
                 name = f"{node['NodeManagerHostname']} ({node_id[:6]})"
                 self.posts[node_id] = Post(node_id, name, resources, node.get("Labels", {}))
-        gone = [node_id for node_id in self.posts if node_id not in alive]
-        for node_id in gone:
-            del self.posts[node_id]
-        return gone
+        return set(alive)
 
     def on_one_node(self, request: Request) -> bool:
         several = len(self.posts) > 1
@@ -103,11 +107,11 @@ class Fleet:
         return any(covers(post.resources, asked) for post in self.posts.values())
 
     def demand(self, request: Request) -> Demand:
-        """What a trial takes on the node of its own actor."""
+        """What a trial takes on the node of its own actor, with the nodes that there are now."""
         for bundle in request.bundles:
             if bundle not in self._bundles:
                 self._bundles.append(bundle)
-                self._listed_at = -_LIST_NODES_EVERY_S
+                self._post_to_new_nodes()
         count = len(request.bundles) if self.on_one_node(request) else 1
         resources = tuple(sorted(total(request.bundles[:count]).items()))
         elsewhere = tuple(sorted(total(request.bundles[count:]).items()))

@@ -30,6 +30,14 @@ class Queued:
 
 
 @dataclass(frozen=True, slots=True)
+class DemandChanged:
+    """Nodes have come or gone, and with them the places that a queued trial could take."""
+
+    trial: str
+    demand: Demand
+
+
+@dataclass(frozen=True, slots=True)
 class Reported:
     """A trial has told of its peaks: in a report, or as its function returned."""
 
@@ -144,6 +152,7 @@ class Tick:
 
 Event = (
     Queued
+    | DemandChanged
     | Reported
     | TookUp
     | Failed

@@ -77,7 +77,7 @@ class Machine:
         ledger, trial = self.ledger, event.trial
         known = ledger.tickets.get(trial)
         ticket = known or Ticket(trial, event.demand, next(self._positions), now)
-        ticket.demand, ticket.queued_at, ticket.iteration = event.demand, now, event.iteration
+        ticket.queued_at, ticket.iteration = now, event.iteration
         ticket.record = event.record or ticket.record
         config = ascii((event.settings, event.identity)).encode()
         ticket.identity = hashlib.blake2s(config).hexdigest()[:24]
@@ -90,8 +90,15 @@ class Machine:
             self._note_harm(trial, harmed=True)
         ledger.tickets[trial] = ticket
         ledger.queue.add(ticket)
+        self._demand_changed(events.DemandChanged(trial, event.demand), now)
+
+    def _demand_changed(self, event: events.DemandChanged, now: float) -> None:
+        ledger, ticket = self.ledger, self.ledger.tickets[event.trial]
+        ticket.demand = event.demand
         if ticket.demand.elsewhere:
-            ledger.spanning[trial] = ticket
+            ledger.spanning[event.trial] = ticket
+        else:
+            ledger.spanning.pop(event.trial, None)
         if len(ledger.queue) <= _SHORT_QUEUE:
             for node in ledger.nodes.values():
                 self._stir(node, now)
@@ -393,6 +400,7 @@ class Machine:
 
 _HANDLERS: dict[type, Callable[[Machine, Any, float], None]] = {
     events.Queued: Machine._queued,
+    events.DemandChanged: Machine._demand_changed,
     events.Reported: Machine._reported,
     events.TookUp: Machine._took_up,
     events.Failed: Machine._failed,

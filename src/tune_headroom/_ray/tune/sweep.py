@@ -124,6 +124,7 @@ class Sweep:
         )
         self._environment = Environment(self.id, config)
         self._deaths = DeathNotices(self.ledger)
+        self._known_nodes: set[str] = set()
         self._closed = False
         for lesson in lessons(past, "past"):
             self.runtime.handle(lesson)
@@ -170,6 +171,11 @@ class Sweep:
     def news(self) -> Iterator[Event]:
         now = self.now()
         yield from map(events.NodeLost, self.fleet.follow_nodes(now))
+        if self.fleet.posts.keys() != self._known_nodes:
+            self._known_nodes = set(self.fleet.posts)
+            for trial in [ticket.trial for ticket in self.ledger.queue]:
+                demand = self.fleet.demand(self._experiment.request(trial))
+                yield events.DemandChanged(trial, demand)
         for post, reading in self.fleet.preview():
             yield NodeRead(post.node, post.resources, reading, now)
         yield from self._as_events(self.fleet.collect(now))
