@@ -19,7 +19,7 @@ def test_it_tells_who_runs_who_waits_and_why(tmp_path):
     _, _, pool, outsider, _, running, waiting = sweep_status.describe(facts).splitlines()
     assert "2.00 GiB of 8.00 GiB, peak 2.00 GiB; limit set by host.limit" in pool
     assert "postgres" in outsider
-    assert running.endswith("train_a  host 2.00 GiB; there is room")
+    assert running.endswith("train_a  host 2.00 GiB")
     assert waiting.endswith("[red]b\\x1b[2J\\nrunning  it needs 7 GiB")
 
 

@@ -77,6 +77,8 @@ def _costs(history: History) -> str:
         lost = sum(trial.repeated for trial in trials)
         cost = f"up to {amount(lost)} of work" if lost else "no work"
         repeats = f"{again} ran again, which repeated {cost}"
+    elif history.starts[1:]:
+        repeats += ", except by a restore"
     waited = sum(trial.count("wait") > 0 for trial in trials)
     return f"{waited or 'None'} waited for memory; {holds}; {repeats}."
 

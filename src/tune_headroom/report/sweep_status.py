@@ -79,7 +79,9 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
         yield ""
     for trial in facts["trials"][:_MOST_LISTED]:
         sizes = [f"{kind} {format_bytes(size)}" for kind, size in trial["used"].items()]
-        detail = "; ".join(filter(None, [*sizes, trial["reason"]]))
+        # Why it was let in or let go is in its story, and its figures no longer hold.
+        reason = "" if trial["state"] == "running" else trial["reason"]
+        detail = "; ".join(filter(None, [*sizes, reason]))
         age = format_seconds(trial["for_s"])
         yield f"{trial['state']:<10}{age:>7}  {trial['name']}  {detail}".rstrip()
     if unlisted := len(facts["trials"][_MOST_LISTED:]):
