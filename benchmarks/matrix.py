@@ -69,4 +69,4 @@ def _time_limit(run: Run) -> float:
         start + sum(step.seconds for step in workload.steps(config))
         for config in workload.configs(run.seed, run.trials)
     )
-    return 30 + 1.25 * serial / min(workload.safe_cap, 4)
+    return 90 + 1.25 * serial / min(workload.safe_cap, 4)

@@ -45,7 +45,8 @@ def test_a_class_that_drops_its_model_as_it_is_reset_keeps_its_actor(lab, with_c
             from integration.fakegpu import cuda
 
             trainables.log(config, "start", self.trial_id)
-            self.model = cuda.allocate(3 * GiB)
+            # The card has room for the next beside it, even with the widest margin.
+            self.model = cuda.allocate(2 * GiB)
 
         def step(self):
             time.sleep(0.3)

@@ -33,8 +33,7 @@ def test_a_learning_searcher_is_asked_only_just_before_there_is_room(lab, cluste
     searcher = Counting()
     results = lab.fit(
         trainables.Steady,
-        # Steps outlast the touching of pages, or memory is rightly lent to further actors.
-        {**SPACE, "seconds": 0.4},
+        SPACE,
         num_samples=12,
         search_alg=limiter(searcher, 16),
         # Without a hint the first wave is a guess, and so is the number of actors that it leaves.

@@ -3,7 +3,11 @@
 import itertools
 
 from simulator import Hardware, Job, Outsider, Step
+from tests.core.scene import Scene
 from tests.simulator.sweeps import ROOM, decided, job, jobs, run
+from tune_headroom.core import events
+from tune_headroom.core.knowledge import Lesson
+from tune_headroom.estimate.growth import Curve
 from tune_headroom.units import MiB
 
 RISING = [step / 10 for step in range(1, 11)]
@@ -115,3 +119,16 @@ def test_a_first_wave_that_triples_at_its_last_step_loses_no_work():
     sizes = [100, 600, 250, 80, 200, 1700, 400, 600, 250, 200, 250, 200, 850, 600, 200, 200]
     outcome = run(jobs(sizes, shares=[1 / 3] * 9 + [1], seconds=0.6)).outcome
     assert (len(outcome.finished), outcome.kills, outcome.restarts) == (16, 0, 0)
+
+
+def test_trials_whose_actors_are_slow_to_start_are_not_all_lent_the_same_memory():
+    scene, shares = Scene(), [0.0] * 4 + [1.0] * 16
+    lesson = Lesson({"host": (3000 * MiB, True)}, {"host": Curve(shares, [], shares)}, 2.0)
+    for past in "abcdef":
+        scene.tell(events.Recalled(past, {}, lesson))
+    scene.ledger.knowledge.durations.started(4.0, 30 * MiB)
+    for trial in "wxyz":
+        scene.tell(events.Queued(trial, {}))
+        scene.read()
+        scene.plan()
+    assert len(scene.ledger.nodes["n"].admitted) == 2

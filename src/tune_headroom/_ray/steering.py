@@ -26,8 +26,9 @@ State = Literal["working", "ready", "unavailable"]
 
 _REFUSALS = ("NO_RESOURCES", "INFEASIBLE", "FAILED_TO_COMMIT_RESOURCES")
 _GIVE_UP_SECONDS = 30.0
-# A node tells the cluster of freed shares every 0.1 s, so only a lasting refusal is believed.
-_ATTEMPTS = 10
+# A node tells the cluster of freed shares every 0.1 s, or later when it is busy. So only a refusal
+# that lasts a second is believed.
+_ATTEMPTS = 30
 _BETWEEN_ATTEMPTS = 0.03
 
 # A lambda travels by value, so the worker imports nothing. With max_calls=0 Ray keeps that worker

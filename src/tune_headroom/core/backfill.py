@@ -111,7 +111,8 @@ class Round:
         credit = {pool: sum(holding(other, pool) for other in giving_way) for pool in attempt.pools}
         for pool in credit if attempt.reused else ():
             credit[pool] -= self._ledger.kept.beneath(pool.kind, holding(attempt, pool))
-        return self._schedule.find(attempt.ticket, attempt.cards, credit)
+        ready_in = self._schedule.until_gate(attempt)
+        return self._schedule.find(attempt.ticket, attempt.cards, credit, ready_in)
 
     def _keep_room_for(self, ticket: Ticket, fit: Fit | None, cards: tuple[Pool, ...] = ()) -> None:
         node, schedule, plan = self._node, self._schedule, self._plan
@@ -166,7 +167,7 @@ class Round:
                 return True
         if not self._has_slot(ticket) or (reusable and not node.cards):
             return False
-        if (fit := schedule.find(ticket)) is None:
+        if (fit := schedule.find(ticket, ready_in=schedule.startup)) is None:
             return False
         begins = self._may_begin(ticket, fit)
         if not (begins or self._may_wait_at_gate(fit, in_order=in_order)):

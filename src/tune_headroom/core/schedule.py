@@ -230,9 +230,13 @@ class Schedule:
         }
 
     def find(
-        self, ticket: Ticket, cards: tuple[Pool, ...] = (), credit: Credit | None = None
+        self,
+        ticket: Ticket,
+        cards: tuple[Pool, ...] = (),
+        credit: Credit | None = None,
+        ready_in: int = 0,
     ) -> Fit | None:
-        """The first fit for a trial, on `cards` if given."""
+        """The first fit for a trial, on `cards` if given, whose actor is ready in that column."""
         host, credit = self._node.host, credit or {}
         self._wishes[ticket] = wanted = wish(
             self._ledger, self._node, ticket, cards, self._unreserved, self._now
@@ -251,6 +255,8 @@ class Schedule:
         possible = np.all([starts[pool] for pool in chosen], axis=0)
         if choice:
             possible &= np.any([starts[card] for card in choice], axis=0)
+        # A start that is granted sooner takes effect only then.
+        possible[:ready_in] &= possible[ready_in]
         if not possible.any():
             return None
         start = int(possible.argmax())

@@ -7,8 +7,8 @@ from tune_headroom.units import KiB, MiB
 
 _LOOK_EVERY_S = 1.0
 _LOOK_WHILE_WORKING_S = 3.0
-_BUSY_SHARE = 0.03
-"""Of a core. Ray's threads in an idle worker take less, and so does polling a lock."""
+_BUSY_SHARE = 0.06
+"""Of a core. Ray's threads in a worker that polls a lock take 2%, or twice that on a slow host."""
 _BUSY_IO_PER_S = 64 * KiB
 _GROWTH = 4 * MiB
 _LEAST_PATIENCE_S = 5.0
