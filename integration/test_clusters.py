@@ -34,6 +34,7 @@ def nodes_of(lab, results, **config):
 
 
 @pytest.mark.parametrize("plugin", PLUGIN_AND_STOCK)
+@slow
 def test_unequal_cards(lab, nodes, plugin):
     cards = FakeCards(lab.folder / "cards", [2 * GiB, 8 * GiB])
     small, large = (

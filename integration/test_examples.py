@@ -21,13 +21,16 @@ RUNS = {
     "transformers_search": (620, 3, 30),
     "ray_train": (2000, 1, 700),
 }
+IN_CI = ("xgboost_optuna", "lightning_asha_optuna")
 
 
 def test_every_example_is_run():
     assert {script.stem for script in EXAMPLES.glob("*.py")} == set(RUNS)
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in IN_CI else pytest.mark.slow) for name in RUNS]
+)
 def test_example_finishes_under_scarce_memory(cluster, name):
     run_and_check(name, *RUNS[name])
 

@@ -155,6 +155,7 @@ print("found", result.metrics["found"])
 """
 
 
+@pytest.mark.slow
 def test_a_copy_beside_the_script_of_what_a_preloaded_library_imports_is_used(lab, cluster):
     copy = lab.folder / "threadpoolctl.py"
     copy.write_text(Path(threadpoolctl.__file__).read_text())
@@ -163,6 +164,7 @@ def test_a_copy_beside_the_script_of_what_a_preloaded_library_imports_is_used(la
     assert f"found {copy}\n" in subprocess.check_output([*command, lab.folder], text=True)
 
 
+@pytest.mark.slow
 def test_forks_under_a_launcher_lead_their_own_groups_and_are_measured(lab, clusters):
     launcher = lab.folder / "launcher"
     launcher.write_text(f'#!/bin/sh\n"{sys.executable}" "$@"\nexit\n')  # As `uv run` stays.

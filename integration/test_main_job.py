@@ -102,12 +102,14 @@ def test_loaders_that_outlive_their_trials_stay_charged(lab, clusters):
     assert any("left behind" in wait["reason"] for wait in lab.journal("wait"))
 
 
+@pytest.mark.slow
 def test_another_program_takes_all_the_room_for_a_while(lab, clusters):
     squeezed(lab, clusters.start(room=ROOM), scheduler=MemoryAwareScheduler())
     assert lab.journal("requeue")
     assert not lab.journal("too_large")
 
 
+@pytest.mark.slow
 def test_a_trial_too_large_for_the_machine_is_stopped(lab, clusters, capsys):
     results = one_too_large(lab, clusters.start(room=ROOM), scheduler=MemoryAwareScheduler())
     assert [bool(r.metrics["headroom"].get("too_large")) for r in results] == [False, True, False]

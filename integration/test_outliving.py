@@ -87,6 +87,7 @@ def test_children_that_train_on_under_a_reused_actor_cost_no_trial(cluster, lab)
     assert "child process" in notes(lab, "leak")[0]
 
 
+@slow
 def test_the_first_trials_have_room_to_copy_their_parameters(clusters, lab):
     clusters.start(object_store_memory=400 * MiB)
     results = lab.fit(

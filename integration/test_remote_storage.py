@@ -39,6 +39,7 @@ def bucket(clusters):
     server.stop()
 
 
+@pytest.mark.slow
 def test_a_sweep_on_s3_is_restored_with_its_scheduler_its_sizes_and_its_journal(lab, bucket):
     space = {"x": tune.grid_search([1, 2, 3]), "steps": 4, "seconds": 0.3, "mib": 100}
     scheduler = MemoryAwareScheduler(ASHAScheduler(max_t=4, reduction_factor=2))

@@ -82,6 +82,7 @@ def test_markup_stays_text_everywhere(browse, tmp_path):
     assert seen["note"].endswith(MARKUP)
 
 
+@pytest.mark.slow
 def test_ten_thousand_trials_can_be_paged_sorted_and_searched(browse, tmp_path):
     script = busy_sweep(10_000)
     seen = browse(

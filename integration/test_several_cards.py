@@ -65,6 +65,7 @@ def test_ray_train_runs_a_trial_on_each_card_and_each_is_charged_there(lab, with
     assert not notes(lab, "cards-unasked")
 
 
+@slow
 def test_a_trials_workers_are_kept_off_a_card_that_is_full(lab, with_cards):
     cards = with_cards([8, 8], foreign_pids=True)
     space, scheduler = {"gib": 5, "seconds": 0.5, "share": 1}, MemoryAwareScheduler()

@@ -62,6 +62,7 @@ def test_two_sweeps_share_one_kill_line_and_take_turns_to_the_end(lab, clusters)
 
 
 @pytest.mark.usefixtures("cluster")
+@pytest.mark.slow
 def test_a_killed_driver_leaves_nothing_suspended_and_nothing_running(lab, forks):
     with other_driver(lab.folder / "other") as (driver, other):
         wait_until(other.stopped_processes)

@@ -61,6 +61,7 @@ def test_a_request_larger_than_the_card_ends_at_once_beside_a_desktop(lab, with_
     assert len(lab.events("start")) == 1
 
 
+@pytest.mark.slow
 def test_a_trial_that_a_standing_program_crowds_out_runs_once_it_has_gone(lab, with_cards):
     cards = with_cards([8])
     with colleague(cards, 0, 1) as user, when(lambda: lab.journal("note"), user.kill):

@@ -197,3 +197,11 @@ def test_one_trial_is_not_taken_for_a_quick_crowd_while_the_others_have_just_par
                 uses[n] = use._replace(**(step if n < working else parks))
             sharing.note(now, dict(enumerate(uses)))
     assert sharing.useful == 1
+
+
+def test_one_that_ran_alone_long_ago_proves_nothing_about_a_crowd_of_others():
+    sharing = Sharing(Policy().sharing_loss)
+    for second in range(40):
+        use = CardUse("c", 0, steps=second, stepped_at=float(second), stepping=True)
+        sharing.note(second, dict.fromkeys([0] if second < 20 else range(1, 8), use))
+    assert (sharing.most_trials, sharing.useful) == (1, None)

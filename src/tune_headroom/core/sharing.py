@@ -53,8 +53,9 @@ class Sharing:
             self._seen_at = {lease: at for lease, at in latest if now - at < _KEPT_S}
             self._paces = {n: paces for n, paces in self._paces.items() if n in self._seen_at}
             firm = self._firm_companies()
-            self._judged_at, self.most_trials = now, self._judge(firm)
-            self.useful = self.most_trials if self.most_trials in firm else None
+            paces = self._paces_beside(max(firm, default=0))
+            self._judged_at, self.most_trials = now, self._judge(paces, firm)
+            self.useful = self.most_trials if self.most_trials in firm & paces.keys() else None
 
     def _firm_companies(self) -> set[int]:
         seconds: dict[int, float] = defaultdict(float)
@@ -63,15 +64,13 @@ class Sharing:
                 seconds[count] += spent / count
         return {count for count, spent in seconds.items() if spent >= _FIRM_S}
 
-    def _judge(self, firm: set[int]) -> int | None:
+    def _judge(self, paces: Mapping[int, float], firm: set[int]) -> int | None:
         """The smallest company that does about as much as the best, if a larger one was tried."""
-        crowd = max(firm, default=0)
-        paces = self._paces_beside(crowd)
-        # The best of many brief looks would be the luckiest.
-        totals = (n * pace for n, pace in paces.items() if n in firm)
-        enough = (1 - self._loss) * max(totals, default=0.0)
+        crowd, fewest = max(firm, default=0), min(paces, default=0)
+        enough = (1 - self._loss) * max((n * paces[n] for n in firm & paces.keys()), default=0.0)
+        # A brief look may be lucky, or slowed by others' start-ups. The fewest set the hope.
+        paces = {n: pace for n, pace in paces.items() if n in firm or n == fewest}
         # Where the fewest that were seen did as much, one alone may do more.
-        fewest = min(paces, default=0)
         pace = math.inf if fewest * paces.get(fewest, 0.0) >= enough else 0.0
         for count in range(1, int(crowd / _CLEARLY_MORE) + 1):
             # One that has not been seen is hoped to be as quick as the last, and so gets its try.
