@@ -69,6 +69,15 @@ def test_held_trials_are_released_no_faster_than_the_room_allows():
     assert watch.look(270, *occupants) == [("release", 2), ("release", 3)]
 
 
+def test_a_trial_that_was_let_go_keeps_its_room_until_it_has_had_time_to_take_it():
+    watch, occupants = Watch(), [trial(1, 50), trial(2, 100, 500), trial(3, 100, 500)]
+    assert watch.look(90, *occupants) == [("hold", 2), ("hold", 3)]
+    for occupant in occupants[1:]:
+        occupant.order = occupant.order._replace(expected=0)
+    assert watch.look(480, *occupants) == [("release", 2)]
+    assert watch.look(480, *occupants, after=0.02) == []
+
+
 def test_the_first_trial_can_always_finish():
     watch = with_second_held()
     assert watch.look(90, trial(1, 960, 1000), trial(2, 450, 1000), after=3) == []

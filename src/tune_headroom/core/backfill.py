@@ -15,7 +15,7 @@ from tune_headroom.core.decisions import Decision
 from tune_headroom.core.ledger import Ledger
 from tune_headroom.core.pool import Pool
 from tune_headroom.core.readings import Kind
-from tune_headroom.core.reasons import why_admitted, why_waiting
+from tune_headroom.core.reasons import why_admitted, why_no_new_actor, why_waiting
 from tune_headroom.core.schedule import Credit, Fit, Schedule
 from tune_headroom.core.state import Attempt, Forecast, Head, IdleActor, Node, State, Ticket
 from tune_headroom.units import format_bytes
@@ -168,6 +168,9 @@ class Round:
         if not self._has_slot(ticket) or (reusable and not node.cards):
             return False
         if (fit := schedule.find(ticket, ready_in=schedule.startup)) is None:
+            return False
+        if self._ledger.reuse and (wait := why_no_new_actor(ticket, fit, schedule)):
+            self._plan.wait = self._plan.wait or wait
             return False
         begins = self._may_begin(ticket, fit)
         if not (begins or self._may_wait_at_gate(fit, in_order=in_order)):

@@ -35,6 +35,7 @@ class _Watch:
     rises: int = 0
     """How often it has set out for a new peak."""
     resumed_at: float = -math.inf
+    held_until: float = -math.inf
     usual: int = 0
     swings: bool = False
     raised_since: float | None = None
@@ -59,6 +60,7 @@ class _Watch:
             self.rises += now - self.grew_at > _LATELY_S and occupant.used > self.most
             self.grew_at = now
         self.most = max(self.most, occupant.used)
+        self.held_until = now if self.held else self.held_until
         if occupant.order.usual:
             self.usual = occupant.order.usual
             self.swings = self.usual < _SWING * self.most
@@ -134,7 +136,8 @@ class Guard:
     def _need(self, occupant: Occupant) -> int:
         """Nobody waits, maybe for hours, on the margin of a trial that has stopped growing."""
         watch, order = self._watches[occupant], occupant.order
-        if watch.held or self._now - watch.grew_at < _LATELY_S:
+        # One that has just been let go may not have had a core yet.
+        if watch.held or self._now - max(watch.grew_at, watch.held_until) < _LATELY_S:
             return max(order.upper - occupant.used, 0)
         return order.expected - occupant.used if order.expected > 1.1 * occupant.used else 0
 

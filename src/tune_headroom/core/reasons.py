@@ -68,6 +68,22 @@ def why_waiting(
     return Decision("wait", ticket.trial, reason, expected, pool.id)
 
 
+def why_no_new_actor(ticket: Ticket, fit: Fit, schedule: Schedule) -> Decision | None:
+    """Where actors are reused, trials that end meanwhile leave it no room: their actors run on."""
+    for pool, profile in fit.profiles.items():
+        if kept := schedule.changing_hands(pool):
+            figures = schedule.timelines[pool].figures(profile.delayed(schedule.startup), -kept)
+            need, left = (each[schedule.startup :] for each in figures)
+            if need[column := (need - left).argmax()] > left[column]:
+                wanted, rest = format_apart(int(need[column]), max(int(left[column]), 0))
+                reason = (
+                    f"it may need {wanted} of {pool.reading.label} in a new actor; {rest} is "
+                    "unreserved by then, beside actors that will soon be free for it"
+                )
+                return Decision("wait", ticket.trial, reason, fit.forecasts[pool].expected, pool.id)
+    return None
+
+
 def _pinch(ticket: Ticket, node: Node, pool: Pool, schedule: Schedule) -> _Pinch:
     line = schedule.timelines[pool]
     own = (attempt for attempt in node.attempts.values() if attempt.ticket is ticket)

@@ -133,6 +133,13 @@ class Schedule:
         elapsed = int((self._now - attempt.created_at) / self._column_s)
         return max(self.startup - elapsed, 0) if attempt.starting else 0
 
+    def changing_hands(self, pool: Pool) -> int:
+        """What the trials hold that will end before a new actor could be ready."""
+        node, soon = self._node, self._knowledge.durations.startup
+        left = {a.worker: a.forecasts["host"].remaining for a in node.admitted if a.course.began}
+        ending = (worker for worker, s in left.items() if s is not None and s < soon)
+        return sum(node.used_by(worker, pool) for worker in ending) if self.startup else 0
+
     def holding(self, attempt: Attempt, pool: Pool) -> int:
         """What an attempt's actor holds, or will by the time it is at its gate."""
         used = self._node.used_by(attempt.worker, pool)

@@ -53,9 +53,9 @@ class Sharing:
             self._seen_at = {lease: at for lease, at in latest if now - at < _KEPT_S}
             self._paces = {n: paces for n, paces in self._paces.items() if n in self._seen_at}
             firm = self._firm_companies()
-            paces = self._paces_beside(max(firm, default=0))
-            self._judged_at, self.most_trials = now, self._judge(paces, firm)
-            self.useful = self.most_trials if self.most_trials in firm & paces.keys() else None
+            seen = self._paces_beside(max(firm, default=0))
+            self._judged_at, self.most_trials = now, self._judge(seen, firm)
+            self.useful = self.most_trials if self.most_trials in firm & seen.keys() else None
 
     def _firm_companies(self) -> set[int]:
         seconds: dict[int, float] = defaultdict(float)
