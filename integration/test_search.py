@@ -43,7 +43,8 @@ def test_a_learning_searcher_is_asked_only_just_before_there_is_room(lab, cluste
     )
     assert finished(results) == 12
     assert 3 <= searcher.most_outstanding <= 7
-    assert len({record["pid"] for record in lab.events("start")}) <= 6
+    # Each of three actors may give way twice: to a held trial, and until its memory is trusted.
+    assert len({record["pid"] for record in lab.events("start")}) <= 9
 
 
 def test_an_endless_search_ends_with_its_time_budget(lab, cluster):

@@ -2,8 +2,10 @@
 
 import itertools
 
+import pytest
+
 from simulator import Hardware, Job, Outsider, Step
-from tests.core.scene import Scene
+from tests.core.scene import Scene, worker
 from tests.simulator.sweeps import ROOM, decided, job, jobs, run
 from tune_headroom.core import events
 from tune_headroom.core.knowledge import Lesson
@@ -121,14 +123,35 @@ def test_a_first_wave_that_triples_at_its_last_step_loses_no_work():
     assert (len(outcome.finished), outcome.kills, outcome.restarts) == (16, 0, 0)
 
 
-def test_trials_whose_actors_are_slow_to_start_are_not_all_lent_the_same_memory():
-    scene, shares = Scene(), [0.0] * 4 + [1.0] * 16
+def with_slow_starts(**options):
+    """Two trials fit. Each takes 2 s, and its actor twice as long to start."""
+    scene, shares = Scene(**options), [0.0] * 4 + [1.0] * 16
     lesson = Lesson({"host": (3000 * MiB, True)}, {"host": Curve(shares, [], shares)}, 2.0)
     for past in "abcdef":
         scene.tell(events.Recalled(past, {}, lesson))
     scene.ledger.knowledge.durations.started(4.0, 30 * MiB)
+    return scene
+
+
+def test_trials_whose_actors_are_slow_to_start_are_not_all_lent_the_same_memory():
+    scene = with_slow_starts()
     for trial in "wxyz":
         scene.tell(events.Queued(trial, {}))
         scene.read()
         scene.plan()
     assert len(scene.ledger.nodes["n"].admitted) == 2
+
+
+@pytest.mark.parametrize("reuse", [False, True])
+def test_no_actor_is_started_for_the_room_of_one_that_will_be_reused(reuse):
+    scene, running = with_slow_starts(reuse=reuse), {}
+    for trial in "xy":
+        scene.tell(events.Queued(trial, {}))
+    scene.read()
+    scene.plan()
+    for attempt in scene.ledger.attempts():
+        running |= worker(attempt, 3000 * MiB, worked=1.9)
+    scene.tell(events.Queued("z", {}))
+    scene.read(running)
+    actions = {decision.action for decision in scene.plan() if decision.trial == "z"}
+    assert ("start" in actions, "wait" in actions) == (not reuse, reuse)

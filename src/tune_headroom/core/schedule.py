@@ -136,7 +136,7 @@ class Schedule:
     def changing_hands(self, pool: Pool) -> int:
         """What the trials hold that will end before a new actor could be ready."""
         node, soon = self._node, self._knowledge.durations.startup
-        left = {a.worker: a.forecasts["host"].remaining for a in node.admitted if a.course.began}
+        left = {a.worker: a.forecasts["host"].remaining for a in node.admitted if not a.starting}
         ending = (worker for worker, s in left.items() if s is not None and s < soon)
         return sum(node.used_by(worker, pool) for worker in ending) if self.startup else 0
 
