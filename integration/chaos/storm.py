@@ -107,6 +107,9 @@ class Storm:
             for target in agents() if kind == "agent killed" else fork_servers():
                 with suppress(psutil.NoSuchProcess):
                     target.kill()
+                    if kind == "fork server killed":
+                        # If it was still importing, Ray waits a minute for the worker that it was.
+                        self._progress = (self._progress[0], time.monotonic())
                     return True
             return False
         return True
