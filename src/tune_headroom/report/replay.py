@@ -2,10 +2,11 @@
 
 import heapq
 import itertools
-import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from math import inf
 from typing import NamedTuple
+
+import numpy as np
 
 from tune_headroom.journal.history import History, PoolHistory, TrialHistory
 
@@ -79,7 +80,8 @@ def safe_cap(history: History) -> int:
 
 def seconds_under(history: History, cap: int) -> float:
     trials, cores = that_ran(history), history.cores
-    imports = min((a.cpu_start for t in trials for a in t.attempts if a.cpu_start), default=0.0)
+    recorded = [a.cpu_start for trial in trials for a in trial.attempts if a.cpu_start]
+    imports = float(np.median(recorded or [0.0]))
     works = list(map(work_of, trials))
     cards = [pool for pool in history.latest_pools if pool.kind == "gpu"]
     if any(card.useful for card in cards):
@@ -87,18 +89,32 @@ def seconds_under(history: History, cap: int) -> float:
         useful = sum(card.useful or cap for card in cards)
         share, cap = _share_of_own_turns(history, useful), min(cap, useful)
         works = [Work(w.waiting * share, w.computing * share, w.threads) for w in works]
-    jobs = [
-        job._replace(waiting=job.waiting + _RESET_S)
-        if history.reuse and place >= cap
-        else job._replace(waiting=job.waiting + _LAUNCH_S, computing=job.computing + imports)
-        for place, job in enumerate(works)
-    ]
-    waiting, computing = sum(job.waiting for job in jobs), sum(job.computing for job in jobs)
-    threads, slowdown = statistics.fmean(job.threads for job in jobs), 1.0
-    for _ in range(20):  # The longer each computes, the more of the others do so beside it.
-        wanting = computing * slowdown / max(computing * slowdown + waiting, 1e-9)
-        slowdown = max(threads * (1 + (cap - 1) * wanting) / cores, 1)
-    return max(ends_in_order([(job.waiting + job.computing * slowdown, 0) for job in jobs], cap))
+    reset, launch = Work(_RESET_S, 0.0, 1.0), Work(_LAUNCH_S, imports, 1.0)
+    starts = (reset if history.reuse and place >= cap else launch for place in itertools.count())
+    return _seconds_on(cores, cap, zip(starts, works, strict=False))
+
+
+def _seconds_on(cores: int, cap: int, jobs: Iterator[tuple[Work, Work]]) -> float:
+    """Each starts up and then runs. Trials that begin together end together, so start-ups bunch."""
+    present = [list(job) for job in itertools.islice(jobs, cap)]
+    parts = np.array([job[0] for job in present])
+    left, slowdown, now = np.ones(len(parts)), np.ones(len(parts)), 0.0
+    while present:
+        waiting, computing, threads = parts.T
+        for _ in range(3):  # The longer each computes, the more of the others do so beside it.
+            lengths = np.maximum(waiting + computing * slowdown, 1e-9)
+            wanted = threads * computing * slowdown / lengths
+            slowdown = np.maximum((wanted.sum() - wanted + threads) / cores, 1)
+        first = int((left * lengths).argmin())
+        step = left[first] * lengths[first]
+        now, left = now + step, left - step / lengths
+        present[first] = present[first][1:] or list(next(jobs, ()))
+        if present[first]:
+            parts[first], left[first] = present[first][0], 1
+        else:
+            del present[first]
+            parts, left, slowdown = (np.delete(each, first, 0) for each in (parts, left, slowdown))
+    return float(now)
 
 
 def at_work(history: History) -> list[tuple[float, int]]:
