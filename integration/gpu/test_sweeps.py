@@ -42,5 +42,5 @@ def test_a_card_that_one_trial_saturates_is_not_shared_among_many(lab, cluster_w
     seconds = [round(result.metrics["time_total_s"], 1) for result in results]
     print(f"\nEach trial's working seconds: {seconds}")
     assert any("gets no more done" in wait["reason"] for wait in lab.journal("wait"))
-    # Eight at once would each take eight times as long.
-    assert statistics.median(seconds) < 3 * min(seconds)
+    # The first eight share the card until that has proved useless. The last have it in turn.
+    assert max(seconds[-3:]) < statistics.median(seconds) / 2

@@ -105,7 +105,7 @@ def on_a_card(size, useful=None):
 
 
 def test_trials_that_only_took_turns_on_a_card_are_not_timed_as_if_each_had_had_it_alone():
-    assert "would take about 82 s" in on_a_card(MiB, useful=1)
+    assert "would take about 80 s" in on_a_card(MiB, useful=1)
 
 
 def test_a_cap_on_a_card_is_not_called_safe_outright():

@@ -82,16 +82,17 @@ def seconds_under(history: History, cap: int) -> float:
     trials, cores = that_ran(history), history.cores
     recorded = [a.cpu_start for trial in trials for a in trial.attempts if a.cpu_start]
     imports = float(np.median(recorded or [0.0]))
-    works = list(map(work_of, trials))
+    works, least = list(map(work_of, trials)), 0.0
+    reset, launch = Work(_RESET_S, 0.0, 1.0), Work(_LAUNCH_S, imports, 1.0)
     cards = [pool for pool in history.latest_pools if pool.kind == "gpu"]
     if any(card.useful for card in cards):
-        # Any more only take turns, and the recorded ones did so.
+        # Any more only take turns, and the recorded ones did so. Start-ups still overlap.
         useful = sum(card.useful or cap for card in cards)
-        share, cap = _share_of_own_turns(history, useful), min(cap, useful)
+        share = _share_of_own_turns(history, useful)
         works = [Work(w.waiting * share, w.computing * share, w.threads) for w in works]
-    reset, launch = Work(_RESET_S, 0.0, 1.0), Work(_LAUNCH_S, imports, 1.0)
+        least = _LAUNCH_S + imports + sum(w.waiting + w.computing for w in works) / useful
     starts = (reset if history.reuse and place >= cap else launch for place in itertools.count())
-    return _seconds_on(cores, cap, zip(starts, works, strict=False))
+    return max(_seconds_on(cores, cap, zip(starts, works, strict=False)), least)
 
 
 def _seconds_on(cores: int, cap: int, jobs: Iterator[tuple[Work, Work]]) -> float:
